@@ -1,0 +1,27 @@
+"""Adapt CLIP or SigLIP to unlabeled images, with no source data and no labels."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that the command line can answer without importing torch.
+_HOMES = {
+    "DSSG": "methods.dssg",
+    "Method": "methods.base",
+    "SffdaConfig": "models",
+    "SffdaForImageClassification": "models",
+    "Trainer": "training.trainer",
+    "TrainingArguments": "training.arguments",
+    "UserError": "errors",
+    "adapt": "adaptation",
+    "evaluate": "evaluation",
+    "predict": "prediction",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sffda' has no attribute {name!r}")
+    return getattr(import_module(f"sffda.{_HOMES[name]}"), name)

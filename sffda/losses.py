@@ -1,0 +1,73 @@
+"""The losses of DSSG as pure functions. B is the batch size, K the number of classes and d the feature width.
+
+`form="paper"` is an equation as printed. `form="code"` is the same loss as the authors' earlier code (ImCapDA)
+computes it; docs/methods.md lists the differences.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Form = Literal["code", "paper"]
+
+
+def contrastive_loss(images: Tensor, captions: Tensor, temperature: float | Tensor) -> Tensor:
+    """Symmetric InfoNCE between matching rows of two [B, d] sets of unit vectors (Eq. 4 and 5)."""
+    logits = images @ captions.T / temperature
+    matches = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, matches) + F.cross_entropy(logits.T, matches)) / 2
+
+
+def self_training_loss(student: Tensor, teacher: Tensor, threshold: float, form: Form = "code") -> Tensor:
+    """Cross-entropy on the teacher's labels where its confidence reaches γ (Eq. 8). Both are [B, K] logits.
+
+    The paper averages over the batch and the code over the confident images.
+    """
+    confidence, labels = teacher.detach().softmax(dim=1).max(dim=1)
+    confident = confidence >= threshold
+    total = (F.cross_entropy(student, labels, reduction="none") * confident).sum()
+    return total / (confident.sum().clamp(min=1) if form == "code" else len(student))
+
+
+def gini_impurity(probabilities: Tensor, form: Form = "code") -> Tensor:
+    """G(P) of each row of [B, K] probabilities.
+
+    The code divides each square by its class's total over the batch, which favours classes of equal size.
+    """
+    squares = probabilities.square()
+    if form == "code":
+        squares = squares / probabilities.detach().sum(dim=0).clamp(min=1e-12)
+    return 1 - squares.sum(dim=1)
+
+
+def agreement(student: Tensor, teacher: Tensor, form: Form = "code") -> Tensor:
+    """The coefficient coe of each row of [B, K] logits, without gradient.
+
+    It is exp(-KL(student ‖ teacher)) in the paper and exp(-KL(teacher ‖ student)) in the code.
+    """
+    first, second = (teacher, student) if form == "code" else (student, teacher)
+    first, second = first.detach().log_softmax(dim=1), second.detach().log_softmax(dim=1)
+    return (first.exp() * (second - first)).sum(dim=1).exp()
+
+
+def cmkd_loss(
+    student: Tensor, teacher: Tensor, alpha: float = 0.25, beta: float = 0.025, form: Form = "code"
+) -> Tensor:
+    """Dynamic cross-modal knowledge distillation between two sets of [B, K] logits (Eq. 9).
+
+    The paper's form is a mean over the batch. The code's is a sum, and its mixture sends no gradient to the teacher.
+    """
+    agrees = agreement(student, teacher, form)
+    student, teacher = student.softmax(dim=1), teacher.softmax(dim=1)
+    mixture = (student + (teacher.detach() if form == "code" else teacher)) / 2
+    task = agrees * gini_impurity(student, form)
+    distillation = (1 - agrees) * gini_impurity(mixture, form)
+    each = alpha * (task + distillation) + beta * gini_impurity(teacher, form)
+    return each.sum() if form == "code" else each.mean()
+
+
+def distillation_ramp(progress: Tensor) -> Tensor:
+    """The code's factor on Eq. 9 as training goes from 0 to 1: it rises from 0 to 0.46."""
+    return 2 * progress.sigmoid() - 1
