@@ -1,0 +1,40 @@
+"""Caption files: JSON lines, CSV, or one JSON object from path to caption."""
+
+from pathlib import Path
+from typing import Any
+
+from sffda.data.files import field_name, parse_json, read_csv, read_text
+from sffda.errors import UserError
+
+COLUMNS = ("file_name", "caption")
+
+
+def read_captions(path: Path) -> list[tuple[str, str]]:
+    """The file's (path, caption) pairs, without those whose caption is empty."""
+    rows: list[tuple[Any, ...]]
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        lines = enumerate(read_text(path).split("\n"), start=1)
+        rows = [_row(parse_json(line, path, at), f"{path}, line {at}") for at, line in lines if line.strip()]
+    elif path.suffix.lower() == ".json":
+        content = parse_json(read_text(path), path)
+        records = content if isinstance(content, list) else [content]
+        rows = list(content.items()) if isinstance(content, dict) else [_row(row, str(path)) for row in records]
+    else:
+        rows = read_csv(path, COLUMNS)
+    return [(str(name), text) for name, caption in rows if (text := caption_text(caption, f"{name!r} in {path}"))]
+
+
+def caption_text(caption: Any, owner: str) -> str | None:
+    """A caption on one line, or None if it is empty."""
+    if isinstance(caption, list | dict):
+        raise UserError(f"The caption of {owner} is not text. Give one string for each image.")
+    if caption is None or caption != caption:  # pandas writes a missing cell as NaN
+        return None
+    return " ".join(str(caption).split()) or None
+
+
+def _row(record: Any, where: str) -> tuple[Any, ...]:
+    fields = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+    if any(field_name(column) not in fields for column in COLUMNS):
+        raise UserError(f'{where}: expected an object with "file_name" and "caption". Add them.')
+    return tuple(fields[field_name(column)] for column in COLUMNS)

@@ -1,0 +1,88 @@
+"""Class names and their wordings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sffda.data.files import parse_json, read_text
+from sffda.errors import UserError
+from sffda.models.prompts import DEFAULT_TEMPLATE, fill_templates, spoken
+
+MAX_CLASSES = 50_000
+
+ClassSpec = str | Path | Sequence[str] | Mapping[str, str | Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Each class's label, in the user's spelling, and the wordings that stand for it in a prompt."""
+
+    wordings: dict[str, list[str]]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.wordings)
+
+    def prompts(self, template: str | Sequence[str] | None = None) -> list[list[str]]:
+        templates = [template] if isinstance(template, str) else template or [DEFAULT_TEMPLATE]
+        for template in templates:
+            if "{}" not in template:
+                raise UserError(f"The template {template!r} has no place for the class name. Put {{}} in it.")
+        return [fill_templates(wordings, templates) for wordings in self.wordings.values()]
+
+
+def read_classes(spec: ClassSpec) -> Classes:
+    """Classes from `a,b,c`, a list, a mapping from label to wording, or a file of one of these."""
+    content: Any = spec
+    if isinstance(spec, str | Path):
+        content = _read_file(Path(spec).expanduser()) if _names_a_file(spec) else str(spec).split(",")
+    if isinstance(content, Mapping):
+        pairs = [(str(name).strip(), _wordings(name, wording)) for name, wording in content.items()]
+    elif isinstance(content, Sequence) and all(isinstance(name, str | int) for name in content):
+        pairs = [(str(name).strip(), [spoken(str(name))]) for name in content if str(name).strip()]
+    else:
+        raise UserError(f"{spec} is not a set of classes. Give a list of names, or an object from label to wording.")
+    _check(pairs)
+    return Classes(dict(pairs))
+
+
+def choose_classes(spec: ClassSpec | None, found: Sequence[str]) -> Classes:
+    """The classes that the user gave, else those `found` in the data."""
+    if spec is None and len(found) < 2:
+        raise UserError("Found no class names. Give two or more with --classes a,b, or keep each class in a subfolder.")
+    return read_classes(found if spec is None else spec)
+
+
+def _names_a_file(spec: str | Path) -> bool:
+    """One name is never a class list, so text without a comma is a path."""
+    return isinstance(spec, Path) or "," not in spec or spec.lower().endswith((".txt", ".json"))
+
+
+def _read_file(path: Path) -> Any:
+    if not path.exists():
+        raise UserError(f"There is no class file {path}. Give a file, or two or more names as --classes a,b.")
+    text = read_text(path)
+    return parse_json(text, path) if path.suffix.lower() == ".json" else text.split("\n")
+
+
+def _wordings(name: object, wording: Any) -> list[str]:
+    wordings = [wording] if isinstance(wording, str) else wording
+    if (
+        not wordings
+        or not isinstance(wordings, list | tuple)
+        or not all(isinstance(w, str) and w.strip() for w in wordings)
+    ):
+        raise UserError(f"The wording of class {name!r} is {wording!r}. Give text, or a list of texts.")
+    return [" ".join(text.split()) for text in wordings]
+
+
+def _check(pairs: list[tuple[str, list[str]]]) -> None:
+    if not 2 <= len(pairs) <= MAX_CLASSES:
+        raise UserError(f"Found {len(pairs)} class names. Give between 2 and {MAX_CLASSES:,} with --classes.")
+    owners: dict[object, str] = {}
+    for name, wordings in pairs:
+        for identity in (spoken(name), frozenset(map(spoken, wordings))):
+            if identity in owners:
+                raise UserError(f"Classes {owners[identity]!r} and {name!r} read the same. Remove or reword one.")
+            owners[identity] = name

@@ -1,0 +1,64 @@
+"""Matching the rows of a file to images, by the longest shared end of their paths."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sffda.errors import UserError, examples
+
+Parts = tuple[str, ...]
+EXACT = float("inf")
+
+
+def join_by_path(
+    rows: Iterable[tuple[str, str]], file_names: Sequence[str], source: Path, root: Path | None = None
+) -> list[str | None]:
+    """For each file name, the value of the row whose path names it, if any.
+
+    A row may hold a Windows path, or another machine's absolute path. Rows for images that are not here are
+    ignored. `root` is the folder that `file_names` are relative to; its name tells `dslr/mug/1.jpg` from
+    `amazon/mug/1.jpg`.
+    """
+    above = _parts(root.as_posix()) if root else ()
+    names = [_parts(name) for name in file_names]
+    endings: dict[Parts, list[int]] = defaultdict(list)
+    for image, name in enumerate(names):
+        for length in range(1, len(above + name) + 1):
+            endings[(above + name)[-length:]].append(image)
+    exact = {name: image for image, name in enumerate(names)}
+
+    # An image's offers are ranked by how much of its path they share, and an exact name beats them all.
+    offers: dict[int, dict[float, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for path, value in rows:
+        parts = _parts(path)
+        if parts in exact:
+            offers[exact[parts]][EXACT][value] = path
+            continue
+        shared = next((length for length in range(len(parts), 0, -1) if parts[-length:] in endings), 0)
+        # `mug/1.jpg` is not `pen/1.jpg`: one of the two paths must be matched whole.
+        images = [image for image in endings.get(parts[-shared:], []) if shared >= min(len(parts), len(names[image]))]
+        if len(images) > 1:
+            matches = examples(file_names[image] for image in images)
+            raise UserError(f"In {source}, {path!r} could be {matches}. Write its path relative to the images' folder.")
+        if images:
+            offers[images[0]][shared][value] = path
+
+    # Where some paths go on to match the folders above the images, those that do not are another set's.
+    in_root = {image for image, ranked in offers.items() if any(len(names[image]) < rank < EXACT for rank in ranked)}
+    joined: list[str | None] = [None] * len(names)
+    for image, ranked in offers.items():
+        best = ranked[max(ranked)]
+        if in_root and max(ranked) == len(names[image]):
+            continue
+        if len(best) > 1:
+            raise UserError(
+                f"In {source}, {examples(best.values())} all name {file_names[image]!r} and differ. Keep one."
+            )
+        joined[image] = next(iter(best))
+    return joined
+
+
+def _parts(path: str) -> Parts:
+    parts = unicodedata.normalize("NFC", path).strip().replace("\\", "/").split("/")
+    return tuple(part for part in parts if part not in ("", "."))

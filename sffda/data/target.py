@@ -1,0 +1,79 @@
+"""The user's images, with what is known about them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import datasets
+
+from sffda.data.captions import read_captions
+from sffda.data.joining import join_by_path
+from sffda.errors import UserError
+from sffda.models.prompts import spoken
+
+FEATURES = datasets.Features(
+    file_name=datasets.Value("string"), image=datasets.Image(decode=False), caption=datasets.Value("string")
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Images of the target domain.
+
+    Attributes:
+        dataset: The columns of `FEATURES`. It holds no labels, and is all that training sees.
+        clues: For each image, the words that may be its label, best first: folder names, or a label column's value.
+        class_names: The class names that the data itself suggests.
+        root: The folder that file names are relative to.
+    """
+
+    dataset: datasets.Dataset
+    clues: list[tuple[str | int, ...]]
+    class_names: list[str]
+    root: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def file_names(self) -> list[str]:
+        return self.dataset["file_name"][:]
+
+    @property
+    def captions(self) -> list[str | None]:
+        return self.dataset["caption"][:]
+
+    def labels(self, class_names: Sequence[str]) -> list[int | None]:
+        """Each image's class, where a clue names one. For evaluation only."""
+        # Spaces are dropped too, so that the folder `back_pack` is the class "backpack".
+        loose = {_letters(name): index for index, name in enumerate(class_names)}
+        exact = {spoken(name): index for index, name in enumerate(class_names)}
+        words = {clue for clues in self.clues for clue in clues if isinstance(clue, str)}
+        known: dict[str | int, int | None] = {w: exact.get(spoken(w), loose.get(_letters(w))) for w in words}
+        if all(index is None for index in known.values()):
+            # Numbers are the last resort: positions in the class list, unless they are its names, as digits are.
+            numbers = {clue for clues in self.clues for clue in clues if isinstance(clue, int)}
+            named = all(str(number) in exact for number in numbers)
+            known = {n: exact[str(n)] if named else n for n in numbers if named or 0 <= n < len(class_names)}
+        return [next((known[clue] for clue in clues if known.get(clue) is not None), None) for clues in self.clues]
+
+    def select(self, rows: Sequence[int]) -> Self:
+        return replace(self, dataset=self.dataset.select(rows), clues=[self.clues[row] for row in rows])
+
+    def with_captions(self, path: Path) -> Self:
+        rows = read_captions(path)
+        captions = join_by_path(rows, self.file_names, path, self.root)
+        if not any(captions):
+            found = f"it has {rows[0][0]!r}" if rows else "it has no captions"
+            raise UserError(
+                f"No caption in {path} matches an image: {found}, and the images are named like "
+                f"{self.file_names[0]!r}. Give each caption its image's path."
+            )
+        column = self.dataset.remove_columns("caption").add_column("caption", captions, feature=FEATURES["caption"])
+        return replace(self, dataset=column)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"\s", "", spoken(name))
