@@ -1,0 +1,1 @@
+"""The training loop, and the encoding and caching that feed it."""

@@ -1,0 +1,77 @@
+"""The settings of the training loop."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from sffda.options import Options
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+# What an unset field means. The schedule of `full` is the paper's, for Office-31's amazon.
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "tail": {
+        "epochs": 3,
+        "head_epochs": 30,
+        "optimizer": "adamw",
+        "learning_rate": 1e-5,
+        "head_learning_rate": 3e-2,
+        "augmentation": "none",
+    },
+    "full": {
+        "epochs": 40,
+        "head_epochs": 0,
+        "optimizer": "sgd",
+        "learning_rate": 3e-6,
+        "head_learning_rate": 3e-3,
+        "augmentation": "crop",
+    },
+}
+
+
+class TrainingArguments(Options):
+    """How a Trainer runs. A field left at None takes the value that suits `train`."""
+
+    train: Literal["tail", "full"] = "tail"
+    """What is trained: the last blocks of both towers, or all of them as in the paper."""
+
+    tail_blocks: PositiveInt = 2
+    """How many blocks of each tower are in the tail."""
+
+    epochs: PositiveInt | None = None
+    """Passes over the images."""
+
+    max_steps: PositiveInt | None = None
+    """End after this many steps, if that comes before the last epoch."""
+
+    head_epochs: NonNegativeInt | None = None
+    """Further passes that train the student head alone, on the final embeddings."""
+
+    batch_size: int = Field(32, ge=2)
+    """Images in a step."""
+
+    optimizer: Literal["adamw", "sgd"] | None = None
+    """The optimiser of the towers. Heads always use Nesterov SGD."""
+
+    learning_rate: PositiveFloat | None = None
+    """The towers' starting rate."""
+
+    head_learning_rate: PositiveFloat | None = None
+    """The heads' starting rate."""
+
+    weight_decay: NonNegativeFloat = 5e-4
+    """Weight decay of all trained weights."""
+
+    augmentation: Literal["none", "flip", "crop"] | None = None
+    """The random view of an image in training. With one, the stem runs again at every step."""
+
+    precision: Precision = "auto"
+    """The precision of matrix products. `auto` takes 16 bits where the hardware has instructions for them."""
+
+    seed: int = Field(2020, ge=0, lt=2**32)
+    """The seed of every random choice."""
+
+    def resolved(self) -> Self:
+        """These arguments with the schedule filled in."""
+        unset = {name: value for name, value in SCHEDULES[self.train].items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)

@@ -1,0 +1,62 @@
+"""The device, and the precision that suits it."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from accelerate import PartialState
+
+from sffda.errors import UserError
+from sffda.models import SffdaForImageClassification
+from sffda.training.arguments import Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
+    """`asked`, else that of `accelerate launch --mixed_precision`, else the fastest that the device has."""
+    for choice in (asked, os.environ.get("ACCELERATE_MIXED_PRECISION")):
+        if choice in DTYPES:
+            return choice
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # Without these instructions bf16 is emulated, at a fraction of fp32's speed.
+    native = device.type == "cpu" and any(
+        torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")
+    )
+    return "bf16" if native else "fp32"
+
+
+def place(model: SffdaForImageClassification, precision: Precision = "auto") -> str:
+    """Move the model to this process's device, set its towers' precision, and return that."""
+    state = PartialState()
+    if state.num_processes > 1:
+        raise UserError("sffda runs in one process. Launch it with --num_processes 1.")
+    chosen = choose_precision(state.device, precision)
+    model.to(state.device, torch.float32)
+    model.vision.dtype = model.text.dtype = DTYPES[chosen]
+    return chosen
+
+
+@contextmanager
+def placed(model: SffdaForImageClassification, precision: Precision = "auto") -> Iterator[str]:
+    """`place` the model for a while. Afterwards it computes as a freshly loaded one does."""
+    try:
+        yield place(model, precision)
+    finally:
+        for tower in (model.vision, model.text):
+            tower.split, tower.dtype = None, torch.float32
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The floating-point operations a second that the device reaches on products of a transformer's shape."""
+    rows = 1568 if device.type == "cpu" else 12544
+    inputs, weight = (torch.ones(size, 768, device=device, dtype=dtype) for size in (rows, 3072))
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        torch.nn.functional.linear(inputs, weight)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * rows * weight.numel() / min(seconds)

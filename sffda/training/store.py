@@ -1,0 +1,94 @@
+"""The cache of activations and embeddings, shared by all runs of one user."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from sffda.errors import UserError
+
+DEFAULT_LIMIT_GB = 10.0
+KINDS = ("activations", "embeddings")  # in the order in which they are dropped
+
+
+def fingerprint(modules: Iterable[nn.Module], *settings: object) -> str:
+    """A hash of weights, and of whatever else decides their output."""
+    state = xxhash.xxh3_128(repr(settings).encode())
+    for module in modules:
+        for parameter in module.parameters():
+            state.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+class Shelf:
+    """The tensors that one function gave, one file for each input. Any of them may vanish at any time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / key).exists()
+
+    def get(self, key: str) -> Tensor | None:
+        path = self.folder / key
+        try:
+            os.utime(path)  # The oldest files are dropped first.
+            return load(path.read_bytes())["value"]
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    def put(self, key: str, value: Tensor) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        partial = self.folder / f"{uuid.uuid4().hex}.partial"
+        partial.write_bytes(save({"value": value.contiguous()}))
+        partial.replace(self.folder / key)
+
+
+class Store:
+    """The folder `SFFDA_CACHE`, cut back to `SFFDA_CACHE_GB` after each run."""
+
+    def __init__(self) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sffda"
+        self.root = Path(os.environ.get("SFFDA_CACHE") or default).expanduser()
+        try:
+            self.limit = float(os.environ.get("SFFDA_CACHE_GB") or DEFAULT_LIMIT_GB) * 1e9
+        except ValueError:
+            raise UserError("SFFDA_CACHE_GB is not a number. Set it to a size in gigabytes, such as 10.") from None
+        self.root.mkdir(parents=True, exist_ok=True)
+        for kind in KINDS:
+            (self.root / kind).mkdir(mode=0o700, exist_ok=True)  # Activations reveal their images.
+
+    def shelf(self, kind: str, fingerprint: str) -> Shelf:
+        return Shelf(self.root / kind / fingerprint)
+
+    def size(self) -> int:
+        return sum(stat.st_size for kind in KINDS for _, stat in self._files(kind))
+
+    def trim(self) -> None:
+        """Meet the limit. Activations go first: they are a hundred times larger, and took no longer to compute."""
+        files = [file for kind in KINDS for file in sorted(self._files(kind), key=lambda file: file[1].st_mtime)]
+        excess = sum(stat.st_size for _, stat in files) - self.limit
+        for path, stat in files:
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= stat.st_size
+
+    def clear(self) -> None:
+        for kind in KINDS:
+            shutil.rmtree(self.root / kind)
+
+    def _files(self, kind: str) -> list[tuple[Path, os.stat_result]]:
+        files = []
+        for path in (self.root / kind).glob("*/*"):
+            with suppress(FileNotFoundError):  # Another run may be trimming too.
+                files.append((path, path.stat()))
+        return files

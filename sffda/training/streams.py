@@ -1,0 +1,156 @@
+"""A tower and its inputs: training batches and embeddings, each computed once where the weights allow it."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TypeVar
+
+import datasets
+import torch
+import xxhash
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from sffda.data.images import Augmentation, StoredImage, UnreadableImage, augment, decode, digest
+from sffda.models import SffdaForImageClassification
+from sffda.models.towers import Stem, Tower
+from sffda.training.progress import progress_bar
+from sffda.training.store import Shelf, Store, fingerprint
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def prefetched(function: Callable[[T], U], items: Iterable[T], device: torch.device) -> Iterator[U]:
+    """`map`, one item ahead of a GPU. On a CPU a second thread would only stall the matrix products."""
+    if device.type == "cpu":
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pending = []
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 1:
+                yield pending.pop(0).result()
+        yield from (future.result() for future in pending)
+
+
+class Stream(ABC):
+    """Numbered inputs of one tower. `keys` are hashes of their content, and `recipe` is how they are prepared."""
+
+    unit: str
+    chunk: int  # inputs encoded at a time
+
+    def __init__(self, tower: Tower, keys: list[str], recipe: object) -> None:
+        self.tower = tower
+        self.keys = keys
+        self.unreadable: dict[str, str] = {}  # from key to reason
+        self.store = Store()
+        config = tower.transformer.config
+        shape = config.model_type, config.hidden_act, config.num_attention_heads, config.layer_norm_eps
+        self.settings = (recipe, shape, tower.split, tower.dtype, tower.device.type)
+
+    @abstractmethod
+    def load(self, rows: Sequence[int]) -> Tensor:
+        """The tower's raw inputs."""
+
+    def input_ids(self, rows: Sequence[int]) -> Tensor | None:
+        return None
+
+    @cached_property
+    def stems(self) -> Shelf:
+        frozen = [*self.tower.entry, *self.tower.blocks[: self.tower.split]]
+        return self.store.shelf("activations", fingerprint(frozen, self.settings))
+
+    def batch(self, rows: Sequence[int]) -> Tensor | Stem:
+        """The rows as the tail takes them."""
+        if self.tower.split is None:
+            return self.load(rows)
+        found = [self.stems.get(self.keys[row]) for row in rows]
+        if missing := [at for at, hidden in enumerate(found) if hidden is None]:
+            stem = self.tower.stem(self.load([rows[at] for at in missing]))
+            assert isinstance(stem, Stem)
+            for at, hidden in zip(missing, stem.hidden.cpu(), strict=True):
+                self._keep(self.stems, rows[at], hidden)
+                found[at] = hidden
+        stacked = pad_sequence([hidden for hidden in found if hidden is not None], batch_first=True)
+        return Stem(stacked, self.tower.split, self.input_ids(rows))
+
+    def embedding_shelf(self) -> Shelf:
+        tower = self.tower
+        return self.store.shelf("embeddings", fingerprint([*tower.entry, *tower.blocks, *tower.exit], self.settings))
+
+    @torch.no_grad()
+    def embeddings(self) -> Tensor:
+        """The [N, d] embeddings under the tower's present weights, on the host."""
+        shelf = self.embedding_shelf()
+        firsts: dict[str, int] = {}
+        for row, key in enumerate(self.keys):
+            firsts.setdefault(key, row)
+        found = {key: value for key in firsts if (value := shelf.get(key)) is not None}
+        missing = [row for key, row in firsts.items() if key not in found]
+        size = self.chunk if self.tower.device.type == "cpu" else 4 * self.chunk
+        chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
+        with progress_bar(f"Encoding {self.unit}s", len(missing), self.unit) as bar:
+            for rows, inputs in zip(chunks, prefetched(self.batch, chunks, self.tower.device), strict=True):
+                for row, embedding in zip(rows, self.tower.encode(inputs).cpu(), strict=True):
+                    found[self.keys[row]] = embedding
+                    self._keep(shelf, row, embedding)
+                bar.update(len(rows))
+        return torch.stack([found[key] for key in self.keys])
+
+    def _keep(self, shelf: Shelf, row: int, value: Tensor) -> None:
+        if self.keys[row] not in self.unreadable:
+            shelf.put(self.keys[row], value)
+
+
+class TextStream(Stream):
+    """Captions or class prompts, tokenised once."""
+
+    unit = "text"
+    chunk = 64
+
+    def __init__(self, model: SffdaForImageClassification, texts: Sequence[str]) -> None:
+        positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
+        self.tokens = model.tokenize(list(positions))[[positions[text] for text in texts]]
+        super().__init__(model.text, [xxhash.xxh3_128_hexdigest(ids.tobytes()) for ids in self.tokens.numpy()], None)
+
+    def load(self, rows: Sequence[int]) -> Tensor:
+        return self.tokens[list(rows)]
+
+    input_ids = load
+
+
+class ImageStream(Stream):
+    """A dataset's `image` column. A file that cannot be read is noted in `unreadable` and stands as a blank."""
+
+    unit = "image"
+    chunk = 32
+
+    def __init__(self, model: SffdaForImageClassification, dataset: datasets.Dataset) -> None:
+        self.images = dataset.select_columns("image").cast_column("image", datasets.Image(decode=False))
+        self.processor = model.image_processor
+        self.size: int = model.config.vlm_config.vision_config.image_size
+        keys = [self._key(row, image) for row, image in enumerate(self.images["image"])]
+        super().__init__(model.vision, keys, (type(self.processor).__name__, self.processor.to_json_string()))
+
+    def _key(self, row: int, image: StoredImage) -> str:
+        try:
+            return digest(image)
+        except UnreadableImage:
+            return f"unreadable-{row}"
+
+    def load(self, rows: Sequence[int], augmentation: Augmentation = "none", seed: str = "") -> Tensor:
+        def prepare(row: int, stored: StoredImage) -> Tensor:
+            try:
+                image = decode(stored, self.size)
+            except UnreadableImage as error:
+                self.unreadable[self.keys[row]] = str(error)
+                return torch.zeros(3, self.size, self.size)
+            image = augment(image, augmentation, self.size, random.Random(f"{seed} {row}"))
+            return self.processor(image, return_tensors="pt").pixel_values[0]
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"])))
