@@ -1,0 +1,3 @@
+from sffda.cli import main
+
+main()

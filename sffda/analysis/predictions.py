@@ -1,0 +1,63 @@
+"""What a head says about each image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sffda.models import SffdaForImageClassification
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """For each image: its class, that class's probability, the second class, and the head that chose."""
+
+    labels: Tensor
+    scores: Tensor
+    runners_up: Tensor
+    heads: list[str]
+
+    @classmethod
+    def from_logits(cls, logits: Tensor, head: str | list[str]) -> Self:
+        scores, labels = logits.cpu().softmax(dim=1).topk(2)
+        return cls(labels[:, 0], scores[:, 0], labels[:, 1], [head] * len(logits) if isinstance(head, str) else head)
+
+    def rows(self, file_names: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str | float]]:
+        columns = file_names, self.labels.tolist(), self.scores.tolist(), self.heads, self.runners_up.tolist()
+        return [
+            {
+                "file_name": name,
+                "label": class_names[label],
+                "score": round(score, 4),
+                "head": head,
+                "runner_up": class_names[second],
+            }
+            for name, label, score, head, second in zip(*columns, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """The [N, d] embeddings of a set's images, and those of its captions with the rows that they belong to."""
+
+    images: Tensor
+    captions: Tensor | None = None
+    captioned: Sequence[int] = ()
+
+
+@torch.no_grad()
+def predict_heads(model: SffdaForImageClassification, embeddings: Embeddings) -> dict[str, Predictions]:
+    """Each head's predictions. The student leaves an image without a caption to the image-only head."""
+    images = embeddings.images.to(model.device)
+    logits = model.image_head(images)
+    heads = {"image-only": Predictions.from_logits(logits, "image-only")}
+    if model.config.has_student and embeddings.captions is not None:
+        rows = list(embeddings.captioned)
+        logits[rows] = model.student_head(images[rows], embeddings.captions.to(model.device))
+        names = ["image-only"] * len(logits)
+        for row in rows:
+            names[row] = "student"
+        heads["student"] = Predictions.from_logits(logits, names)
+    return heads

@@ -1,0 +1,57 @@
+"""What each command does. Results go to stdout, and all else to stderr."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import sffda
+from sffda.data.files import format_csv, write_atomically
+from sffda.errors import UserError
+from sffda.settings import Settings
+
+DEFAULT_OUTPUT = "sffda-output"
+
+
+def adapt(config: str | None = None, defaults: dict[str, Any] | None = None, **options: Any) -> None:
+    """Adapt a model to unlabeled images and save it."""
+    settings = Settings.gather(options, config, {"output": DEFAULT_OUTPUT, **(defaults or {})})
+    from sffda.adaptation import run
+
+    print(run(settings).summary())
+
+
+def predict(output: Path | None = None, overwrite: bool = False, **options: Any) -> None:
+    """Classify images, as CSV."""
+    if output:
+        _check_predictions_file(output, overwrite)
+    text = format_csv(sffda.predict(**options))
+    if output:
+        write_atomically(output, text)
+    else:
+        sys.stdout.write(text)
+
+
+def _check_predictions_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise UserError(f"The output {path} is a folder. Name a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and path.stat().st_size and not overwrite:
+        with path.open("rb") as file:
+            if file.readline(100) != b"file_name,label,score,head,runner_up\n":
+                raise UserError(f"{path} holds something else. Choose another --output, or add --overwrite.")
+
+
+def evaluate(**options: Any) -> None:
+    """Score a model against labels, as JSON."""
+    print(json.dumps(sffda.evaluate(**options), indent=2, ensure_ascii=False))
+
+
+def cache(clear: bool = False) -> None:
+    """Show the cache of encoded images and texts, or clear it."""
+    from sffda.training.store import Store
+
+    store = Store()
+    if clear:
+        store.clear()
+    print(f"{store.root}: {store.size() / 1e9:.2f} GB of at most {store.limit / 1e9:g} GB")

@@ -1,0 +1,163 @@
+import re
+from math import ceil
+
+import datasets
+import pytest
+import torch
+import transformers
+
+import sffda
+from sffda import DSSG, Trainer, TrainingArguments
+from sffda.methods.base import Batch
+from sffda.training.streams import ImageStream
+from tests import shapes
+from tests.helpers import same_weights
+
+
+def trainer(model, dataset, method=None, **arguments):
+    arguments = {"epochs": 1, "head_epochs": 0, "batch_size": 8} | arguments
+    return Trainer(model, method or DSSG(anchors="pac"), TrainingArguments(**arguments), train_dataset=dataset)
+
+
+def first_batch(trainer):
+    rows = list(range(0, 40, 5))
+    return Batch(trainer.images.batch(rows), trainer.captions.batch(rows), torch.tensor(rows), torch.tensor(0.5))
+
+
+def reached(loss, model):
+    """The parts of the model that the loss sends a gradient to."""
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True)
+    moved = [name for name, gradient in zip(names, gradients, strict=True) if gradient is not None and gradient.any()]
+    return {part for part in ("vision_model", "text_model", "student_head") if any(part in name for name in moved)}
+
+
+@pytest.mark.parametrize("train", ["tail", "full"])
+@pytest.mark.parametrize(("anchors", "parts"), [("live", {"vision_model", "text_model"}), ("pac", {"vision_model"})])
+def test_the_teacher_trains_the_text_tower_in_dssg_but_not_in_pac(new_model, dataset, train, anchors, parts):
+    run = trainer(new_model(), dataset, DSSG(anchors=anchors), train=train)
+    run.method.before_step(0, 5)
+    batch = first_batch(run)
+    teacher = run.method.teacher(run.model.encode_images(batch.images), batch.rows)
+    assert reached(teacher.softmax(dim=1).square().sum(), run.model) == parts
+
+
+def test_each_loss_reaches_its_own_weights(new_model, dataset):
+    run = trainer(new_model(), dataset, DSSG(confidence_threshold=0))
+    parts = {name: reached(loss, run.model) for name, loss in run.method(first_batch(run)).items()}
+    towers = {"vision_model", "text_model"}
+    everything = towers | {"student_head"}
+    assert parts == {"contrastive": towers, "self_training": everything, "distillation": everything}
+
+
+HEADS = r"student_head\.(?!batch_norm\.bias)"
+TRAINED = {
+    "full": rf"vlm\.(vision_model|visual_projection|text_model\.encoder)|{HEADS}",
+    "tail": rf"vlm\.(\w+\.encoder\.layers\.[12]|vision_model\.(head|post_layernorm)|visual_projection)|{HEADS}",
+}
+
+
+@pytest.mark.parametrize("train", ["tail", "full"])
+def test_just_the_right_weights_move(new_model, dataset, train):
+    model, before = new_model(), dict(new_model().named_parameters())
+    run = trainer(model, dataset, DSSG(confidence_threshold=0), train=train, learning_rate=1e-2, weight_decay=0.1)
+    run.train()
+    moved = {name for name, parameter in model.named_parameters() if not torch.equal(parameter, before[name])}
+    assert moved == {name for name in before if re.match(TRAINED[train], name)}
+
+
+@pytest.mark.parametrize(("epochs", "interval"), [(3, 1), (3, 0.2), (3, 2), (4, 2), (3, 0.7), (1, 5)])
+def test_pac_encodes_the_prompts_once_in_each_interval(new_model, dataset, epochs, interval):
+    model = new_model()
+    run = trainer(model, dataset, DSSG(anchors="pac", calibration_interval=interval), epochs=epochs)
+    encode, calls = model.encode_texts, []
+    model.encode_texts = lambda texts: calls.append(texts is run.method.anchors.prompts) or encode(texts)
+    run.train()
+    assert sum(calls) == ceil(epochs / interval)
+
+
+def test_after_a_calibration_pac_has_the_teacher_of_dssg(new_model, dataset):
+    run = trainer(new_model(), dataset, learning_rate=1e-3)
+    run.method.finalize = lambda: None
+    run.train()
+    live = DSSG()
+    live.attach(run.model)
+    batch = first_batch(run)
+    images = run.model.encode_images(batch.images)
+    assert not torch.allclose(run.method.teacher(images, batch.rows), live.teacher(images, batch.rows), atol=1e-3)
+    run.method.before_step(5, 5)
+    torch.testing.assert_close(run.method.teacher(images, batch.rows), live.teacher(images, batch.rows))
+
+
+def test_the_image_only_head_ends_on_fresh_prototypes(new_model, dataset):
+    model = new_model()
+    trainer(model, dataset, learning_rate=1e-3).train()
+    torch.testing.assert_close(model.image_head.weight, model.encode_texts(model.tokenize_prompts()))
+    assert not torch.allclose(model.image_head.weight, new_model().image_head.weight, atol=1e-3)
+
+
+def test_dssg_and_pac_give_different_towers(new_model, dataset):
+    models = {anchors: new_model() for anchors in ("live", "pac")}
+    for anchors, model in models.items():
+        trainer(model, dataset, DSSG(anchors=anchors)).train()
+    assert not same_weights(models["live"].vlm.text_model, models["pac"].vlm.text_model)
+
+
+@pytest.mark.parametrize("anchors", ["live", "pac"])
+def test_cached_steps_equal_uncached_ones(new_model, dataset, anchors):
+    runs = [
+        trainer(new_model(), dataset, DSSG(anchors=anchors), optimizer="sgd", learning_rate=1e-3, max_steps=3)
+        for _ in range(2)
+    ]
+    runs[0].images.embeddings(), runs[0].captions.embeddings()
+    runs[0].images.load = runs[0].captions.load = None  # Only the cache is left to it.
+    runs[1].images.batch, runs[1].captions.batch = runs[1].images.load, runs[1].captions.load
+    runs[1].method.anchors.prompts = runs[1].model.tokenize_prompts()
+    torch.testing.assert_close(runs[0].train(), runs[1].train(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict())
+
+
+def test_labels_do_not_reach_the_weights(backbone):
+    images, names, captions = map(list, zip(*shapes.samples(24, seed=2, shifted=True), strict=True))
+    plain = datasets.Dataset.from_dict({"image": images, "caption": captions})
+    versions = plain, plain.add_column("label", names), plain.add_column("label", sorted(names))
+    results = [sffda.adapt(data, model=backbone, classes=shapes.SHAPES, method="dssg-pac") for data in versions]
+    assert [result.metrics["labelled"] for result in results] == [0, 24, 24]
+    assert results[1].metrics["heads"] != results[2].metrics["heads"]
+    assert same_weights(results[0].model, results[1].model) and same_weights(results[0].model, results[2].model)
+
+
+@pytest.mark.parametrize("method", ["dssg", "dssg-pac"])
+def test_adaptation_gains_on_a_shifted_domain(backbone, tmp_path, method):
+    captions = shapes.write_folder(tmp_path / "photos", 160)
+    options = {"method": method, "epochs": 10, "learning_rate": 1e-3}
+    heads = sffda.adapt(tmp_path / "photos", captions=captions, model=backbone, **options).metrics["heads"]
+    assert heads["image-only"]["accuracy"] >= heads["zero-shot"]["accuracy"] + 5
+    assert heads["student"]["accuracy"] >= heads["zero-shot"]["accuracy"] + 5
+
+
+@pytest.mark.parametrize(("count", "steps"), [(3, 1), (9, 1), (17, 2)])
+def test_odd_sizes_train(new_model, dataset, count, steps):
+    assert len(trainer(new_model(), dataset.select(range(count)), head_epochs=1).train()) == steps
+
+
+def test_a_half_precision_checkpoint_and_an_unsure_teacher_give_finite_weights(backbone, dataset, tmp_path):
+    transformers.AutoModel.from_pretrained(backbone, dtype=torch.float16).save_pretrained(tmp_path)
+    for loader in (transformers.AutoTokenizer, transformers.AutoImageProcessor):
+        loader.from_pretrained(backbone).save_pretrained(tmp_path)
+    model = sffda.SffdaForImageClassification.from_backbone(tmp_path, shapes.SHAPES)
+    trainer(model, dataset, DSSG(confidence_threshold=1)).train()
+    assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(new_model, dataset, precision):
+    exact, mixed = (trainer(new_model(), dataset, precision=each).train() for each in ("fp32", precision))
+    assert mixed != exact
+    torch.testing.assert_close(mixed, exact, atol=0.05, rtol=0.1)
+
+
+def test_augmentation_is_seeded(new_model, dataset):
+    stream = ImageStream(new_model(), dataset)
+    assert torch.equal(stream.load([3], "crop", "a")[0], stream.load([1, 3], "crop", "a")[1])
+    assert not torch.equal(stream.load([3], "crop", "a"), stream.load([3], "crop", "b"))
