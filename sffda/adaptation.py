@@ -1,6 +1,8 @@
 """`sffda.adapt`: read the inputs, then encode, check, fit, judge and save."""
 
+import copy
 import logging
+import random
 import time
 from contextlib import nullcontext
 from importlib.metadata import version
@@ -8,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 
 from sffda import policy
 from sffda.analysis.metrics import score
-from sffda.analysis.predictions import Predictions
 from sffda.data import demo
 from sffda.data.classes import choose_classes
+from sffda.data.priors import read_prior
 from sffda.data.sources import Data, load_target
 from sffda.data.target import Target
 from sffda.errors import UserError
 from sffda.hub.folder import claim
 from sffda.hub.loading import load_backbone
 from sffda.models import SffdaForImageClassification
+from sffda.prediction import Classified, classify
 from sffda.result import Result
 from sffda.settings import IN_MEMORY, Settings
-from sffda.training.encoding import embed_images
+from sffda.training.encoding import embed_images, require_readable
 from sffda.training.estimate import estimate
 from sffda.training.freezing import split_towers
 from sffda.training.hardware import placed
@@ -30,6 +34,8 @@ from sffda.training.store import Store
 from sffda.training.streams import ImageStream
 
 log = logging.getLogger(__name__)
+
+CHUNK = 4096  # images outside the sample that are classified between two trims of the cache
 
 
 def adapt(data: Data | None = None, *, config: str | Path | None = None, **options: Any) -> Result:
@@ -47,71 +53,100 @@ def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
     target = _load(settings, dataset)
     classes = choose_classes(asked.classes, target.class_names)
     prompts = classes.prompts(asked.template or (demo.TEMPLATE if asked.data is None else None))
-    policy.check_inputs(settings, target)
-    labelled = sum(label is not None for label in target.labels(classes.names))
-    counts = len(target), len(classes.names), sum(map(bool, target.captions)), labelled
+    shares = None if asked.class_prior is None else torch.tensor(read_prior(asked.class_prior, classes.names))
+    captioned = sum(map(bool, target.captions))
+    trains = policy.may_train(settings, captioned)
+
     with claim(asked.output, asked.overwrite) if asked.output else nullcontext() as folder:
-        log.info(
-            "%d images of %d classes: %d with a caption, %d with a label (used only for the final scores).", *counts
-        )
+        if asked.data is None:
+            log.info("No DATA was given, so this is the demo: handwritten digits with model-generated captions.")
+        labelled = sum(label is not None for label in target.labels(classes.names))
+        message = "%d images, %d classes. %d images have a caption, and %d a label, which only the final scores use."
+        log.info(message, len(target), len(classes.names), captioned, labelled)
         model = load_backbone(asked.model, classes.names, prompts)
-        try:
-            with placed(model, settings.training.precision) as precision:
-                result = _adapt(model, target, settings, precision)
-        finally:
-            Store().trim()
+        policy.check_classes(model)
+        with placed(model, settings.training.precision) as precision, Store().trimmed():
+            outcome, classified = _fit(model, target, settings, shares, trains)
+        result = _judge(model, target, settings, outcome, classified, precision)
         result.metrics["seconds"] = round(time.perf_counter() - start, 1)
         if folder:
-            result.write(folder.staging)
-            folder.publish()
+            result.write(folder)
     return result
 
 
 def _load(settings: Settings, dataset: datasets.Dataset | None) -> Target:
     asked = settings.run
     if asked.data is None:
-        if asked.classes or asked.captions or asked.root:
-            raise UserError("There are classes or captions but no images. Give DATA, a folder or a list file.")
-        log.info("No DATA was given, so this is the demo: handwritten digits with model-generated captions.")
         return load_target(demo.demo_dataset())
     if asked.data == IN_MEMORY and dataset is None:
         raise UserError("That run's images were a datasets.Dataset in memory. Give DATA again.")
     return load_target(asked.data if dataset is None else dataset, asked.root, asked.captions)
 
 
-def _adapt(model: SffdaForImageClassification, target: Target, settings: Settings, precision: str) -> Result:
-    args = settings.training.resolved() if policy.may_train(settings, target) else None
+def _fit(
+    model: SffdaForImageClassification, target: Target, settings: Settings, shares: torch.Tensor | None, trains: bool
+) -> tuple[policy.Outcome, Classified]:
+    everything, limit = range(len(target)), settings.run.max_images
+    sample = sorted(random.Random(settings.training.seed).sample(everything, min(limit or len(target), len(target))))
+    others = sorted(set(everything) - set(sample))
+    args = settings.training.resolved() if trains else None
     if args:
         split_towers(model, args)
-    stream = ImageStream(model, target.dataset)
-    cost = estimate(model, stream, [caption for caption in target.captions if caption and args], args)
-    log.info("Estimate on %s in %s: %s.", model.device, precision, cost)
+    stream = ImageStream(model, target.dataset.select(sample))
+    captions = [text for text in target.dataset.select(sample)["caption"][:] if text and args]
+    cost = estimate(model, stream, captions, args, len(others))
+    log.info("Estimate on %s: %s.", model.device, cost)
     cost.require_disk(stream.store.root, settings.run.output)
 
-    target, images, skipped = embed_images(stream, target)
-    zero_shot = Predictions.from_logits(model.image_head(images.to(model.device)), "image-only")
-    outcome = policy.fit(model, target.dataset, images, settings)
+    rows, images, skipped = embed_images(stream, target, sample)
+    require_readable(rows, skipped)
+    original = copy.deepcopy(model, memo={} if trains else {id(model.vlm): model.vlm})  # Fixed towers are shared.
+    outcome = policy.Policy(model, original, target.dataset.select(rows), images, settings, shares).fit()
 
-    names, labels = model.class_names, target.labels(model.class_names)
-    rows = outcome.final.rows(target.file_names, names)
+    parts = [Classified(rows, outcome.heads, skipped)]
+    for start in range(0, len(others), CHUNK):
+        chunk = others[start : start + CHUNK]
+        part = classify(model, target, chunk)
+        if part.rows:
+            before = classify(original, target, part.rows).heads["image-only"]
+            heads = {name: part.heads.get(name, part.heads["image-only"]) for name in outcome.heads}
+            part = Classified(part.rows, heads | {"zero-shot": before}, part.skipped)
+        parts.append(part)
+        stream.store.trim()
+    return outcome, Classified.merge(parts)
+
+
+def _judge(
+    model: SffdaForImageClassification,
+    target: Target,
+    settings: Settings,
+    outcome: policy.Outcome,
+    classified: Classified,
+    precision: str,
+) -> Result:
+    target, names = target.select(classified.rows), model.class_names
+    labels = target.labels(names)
+    zero_shot, *_, final = classified.heads.values()
+    rows = zip(final.rows(target.file_names, names), zero_shot.labels.tolist(), strict=True)
     metrics = {
         "images": len(target),
         "captioned": sum(map(bool, target.captions)),
         "labelled": sum(label is not None for label in labels),
-        "skipped": skipped,
-        "changed": int((outcome.final.labels != zero_shot.labels).sum()),
-        "heads": {name: score(head, labels, names) for name, head in {"zero-shot": zero_shot, **outcome.heads}.items()},
+        "skipped": classified.skipped,
+        "changed": int((final.labels != zero_shot.labels).sum()),
+        "verdict": outcome.verdict,
+        "heads": {name: score(head, labels, names) for name, head in classified.heads.items()},
+        "data_digest": target.digest(),
         "losses": outcome.losses,
     }
     decided = {
         "method": outcome.method,
+        "reasons": outcome.reasons,
         "classes": names,
         "device": model.device.type,
         "precision": precision,
-        "training": args.model_dump() if args and outcome.losses else None,
+        "training": settings.training.resolved().model_dump() if outcome.losses else None,
         "versions": {package: version(package) for package in ("sffda", "torch", "transformers")},
     }
-    predictions = [
-        row | {"zero_shot": names[label]} for row, label in zip(rows, zero_shot.labels.tolist(), strict=True)
-    ]
+    predictions = [row | {"zero_shot": names[label]} for row, label in rows]
     return Result(model, predictions, metrics, {"asked": settings.asked(), "decided": decided}, settings.run.output)

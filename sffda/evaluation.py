@@ -1,37 +1,123 @@
-"""`sffda.evaluate`: a model's scores against labels."""
+"""`sffda.evaluate`: a model's scores against labels, and its gain over another."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sffda.analysis import proof
 from sffda.analysis.metrics import score
-from sffda.data.classes import ClassSpec
+from sffda.data.classes import ClassSpec, class_finder
+from sffda.data.files import format_csv, read_csv, read_text, write_atomically
+from sffda.data.joining import join_by_path
+from sffda.data.labels import OTHER, read_labels
 from sffda.data.sources import Data, load_target
+from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.prediction import Model, classify, open_model
+from sffda.hub.loading import is_adapted, load_backbone
+from sffda.models import SffdaForImageClassification
+from sffda.prediction import Model, classify_all, open_model
 from sffda.training.arguments import Precision
+
+Answers = dict[int, str]  # from a row of the target to a class name
 
 
 def evaluate(
     model: Model,
     data: Data,
     *,
+    labels: str | Path | None = None,
+    against: Model | None = None,
+    to_label: str | Path | None = None,
     captions: str | Path | None = None,
     root: str | Path | None = None,
     classes: ClassSpec | None = None,
     template: str | Sequence[str] | None = None,
     precision: Precision = "auto",
 ) -> dict[str, Any]:
-    """Each head's scores, in percent, on the images of `data` that have a label. The keywords are `predict`'s."""
+    """Each head's scores in percent and, with `labels` or `against`, a comparison.
+
+    Args:
+        labels: A CSV of `file_name` and `label`, in place of the data's own labels.
+        against: The model to compare with. By default it is the zero-shot backbone.
+        to_label: Where to write a sample of the images on which the two disagree, for someone to label.
+
+    The other keywords are `predict`'s.
+    """
+    if to_label and Path(to_label).exists():
+        raise UserError(f"{to_label} exists and may hold labels. Give --to-label a new name.")
     target = load_target(data, root, captions)
     opened = open_model(model, target, classes, template)
-    if all(label is None for label in target.labels(opened.class_names)):
-        raise UserError("No image has a label among the model's classes. Keep each class in a subfolder of its name.")
-    result = classify(opened, target, precision)
-    labels = result.target.labels(result.class_names)
-    return {
-        "images": len(labels),
-        "labelled": sum(label is not None for label in labels),
+    names = opened.class_names
+    truth = read_labels(Path(labels).expanduser(), target, names) if labels else target.labels(names)
+    known = {row: [*names, OTHER][label] for row, label in enumerate(truth) if label is not None}
+    if not known and not to_label:
+        raise UserError(
+            "No image has a label among the model's classes. Keep each class in a subfolder, or add --labels."
+        )
+
+    result = classify_all(opened, target, precision)
+    report: dict[str, Any] = {
+        "images": len(result.rows),
+        "labelled": len(known.keys() & result.rows),
         "skipped": result.skipped,
-        "heads": {name: score(head, labels, result.class_names) for name, head in result.heads.items()},
     }
+    heads = {
+        name: score(head, [truth[row] for row in result.rows], [*names, OTHER]) for name, head in result.heads.items()
+    }
+    if not (labels or against or to_label):
+        return report | {"heads": heads}
+
+    # On the images of its own run, a model is held to the answers in predictions.csv: its sheet was drawn from those.
+    recorded = _recorded(model, target, result.rows)
+    ours = recorded[0] if recorded else result.answers(names)
+    theirs = recorded[1] if recorded and against is None else _rival(against, opened, target, precision)
+    first, second = ([answers[row] for row in result.rows] for answers in (ours, theirs))
+    seen = {at: known[row] for at, row in enumerate(result.rows) if row in known}
+    in_dispute = proof.disputed(first, second)
+    sheets = [in_dispute, *([proof.disputed(first, list(recorded[1].values()))] if recorded else [])]
+    drawn_from = next((sheet for sheet in sheets if labels and seen.keys() <= set(sheet)), None)
+    if to_label:
+        file_names = target.select(result.rows).file_names
+        sheet = proof.sheet([file_names[at] for at in in_dispute], seed=0)
+        write_atomically(Path(to_label), format_csv(sheet, ("file_name", "label")))
+    if drawn_from is None or len(seen) == len(result.rows):  # Disputed images alone say nothing of accuracy.
+        report["heads"] = heads
+    compared = {"answers": "predictions.csv" if recorded else list(result.heads)[-1]}
+    return report | {"comparison": compared | proof.compare(first, second, seen, drawn_from)}
+
+
+def _recorded(model: Model, target: Target, rows: list[int]) -> tuple[Answers, Answers] | None:
+    """The final and the zero-shot answers of the run that made `model`, if it ran on these very images."""
+    if isinstance(model, SffdaForImageClassification):
+        return None
+    metrics, predictions, readable = Path(model) / "metrics.json", Path(model) / "predictions.csv", target.select(rows)
+    if (
+        not (metrics.exists() and predictions.exists())
+        or json.loads(read_text(metrics))["data_digest"] != readable.digest()
+    ):
+        return None
+    table = read_csv(predictions, ("file_name", "label", "zero_shot"))
+    final, zero_shot = (
+        join_by_path([(cells[0], cells[column]) for cells in table], readable.file_names, predictions)
+        for column in (1, 2)
+    )
+    if None in final:
+        raise UserError(
+            f"{predictions} has lost some of its rows. Restore it, or remove it to use the model's own answers."
+        )
+    return dict(zip(rows, map(str, final), strict=True)), dict(zip(rows, map(str, zero_shot), strict=True))
+
+
+def _rival(against: Model | None, model: SffdaForImageClassification, target: Target, precision: Precision) -> Answers:
+    """The other model's answers, in our spelling. A stock backbone gets our prompts."""
+    against = model.config.base_model if against is None else against
+    if against is None:
+        raise UserError("This model does not name its backbone, which was a local folder. Give that with --against.")
+    if isinstance(against, SffdaForImageClassification) or is_adapted(against):
+        rival = open_model(against, target)
+    else:
+        rival = load_backbone(against, model.class_names, model.config.class_prompts)
+    find = class_finder(model.class_names)
+    spelled = [name if (index := find(name)) is None else model.class_names[index] for name in rival.class_names]
+    return classify_all(rival, target, precision).answers(spelled)

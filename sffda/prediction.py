@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sffda.analysis.predictions import Embeddings, Predictions, predict_heads
 from sffda.data.classes import ClassSpec, choose_classes
@@ -14,8 +14,9 @@ from sffda.errors import UserError
 from sffda.hub.loading import is_adapted, load_adapted, load_backbone
 from sffda.models import SffdaForImageClassification
 from sffda.training.arguments import Precision
-from sffda.training.encoding import embed_captions, embed_images
+from sffda.training.encoding import embed_captions, embed_images, require_readable
 from sffda.training.hardware import placed
+from sffda.training.store import Store
 from sffda.training.streams import ImageStream
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,28 @@ Model = str | Path | SffdaForImageClassification
 
 @dataclass(frozen=True)
 class Classified:
-    """Each head's predictions for the readable part of a target."""
+    """Each head's predictions for some `rows` of a target, and why each unreadable file was skipped."""
 
-    target: Target
-    class_names: list[str]
+    rows: list[int]
     heads: dict[str, Predictions]
     skipped: dict[str, str]
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        rows = [row for part in parts for row in part.rows]
+        order = sorted(range(len(rows)), key=rows.__getitem__)
+        heads = {
+            name: Predictions.merge([part.heads[name] for part in parts if part.rows], order) for name in parts[0].heads
+        }
+        return cls(sorted(rows), heads, {name: reason for part in parts for name, reason in part.skipped.items()})
+
+    @property
+    def final(self) -> Predictions:
+        """The predictions of the head that knows the most."""
+        return list(self.heads.values())[-1]
+
+    def answers(self, class_names: Sequence[str]) -> dict[int, str]:
+        return {row: class_names[label] for row, label in zip(self.rows, self.final.labels.tolist(), strict=True)}
 
 
 def predict(
@@ -49,9 +66,9 @@ def predict(
     CLIP or SigLIP checkpoint, which classifies zero-shot.
     """
     target = load_target(data, root, captions)
-    result = classify(open_model(model, target, classes, template), target, precision)
-    predictions = result.heads.get("student", result.heads["image-only"])
-    return predictions.rows(result.target.file_names, result.class_names)
+    opened = open_model(model, target, classes, template)
+    result = classify_all(opened, target, precision)
+    return result.final.rows(target.select(result.rows).file_names, opened.class_names)
 
 
 def open_model(
@@ -65,12 +82,17 @@ def open_model(
     return model if isinstance(model, SffdaForImageClassification) else load_adapted(model)
 
 
-def classify(model: SffdaForImageClassification, target: Target, precision: Precision = "auto") -> Classified:
+def classify_all(model: SffdaForImageClassification, target: Target, precision: Precision = "auto") -> Classified:
     if any(target.captions) and not model.config.has_student:
         log.info("This model has no student head, so the captions are not used.")
-    with placed(model.eval(), precision):
-        stream = ImageStream(model, target.dataset)
-        target, images, skipped = embed_images(stream, target)
-        captions = embed_captions(model, target.captions if model.config.has_student else [])
-        stream.store.trim()
-    return Classified(target, model.class_names, predict_heads(model, Embeddings(images, *captions)), skipped)
+    with placed(model.eval(), precision), Store().trimmed():
+        result = classify(model, target, range(len(target)))
+    require_readable(result.rows, result.skipped)
+    return result
+
+
+def classify(model: SffdaForImageClassification, target: Target, rows: Sequence[int]) -> Classified:
+    """For a model that has been placed."""
+    rows, images, skipped = embed_images(ImageStream(model, target.dataset.select(rows)), target, rows)
+    captions = embed_captions(model, [target.captions[row] for row in rows if model.config.has_student])
+    return Classified(rows, predict_heads(model, Embeddings(images, *captions)), skipped)

@@ -1,5 +1,6 @@
 """Everything that `adapt` can be asked, from keywords, flags or YAML. This module does not import torch."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,16 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sffda.data.files import read_text
-from sffda.errors import UserError, examples, suggestion
+from sffda.errors import UserError, suggestion
 from sffda.methods import METHODS
 from sffda.options import Options
 from sffda.training.arguments import TrainingArguments
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEMO_METHOD = "dssg-pac"
 IN_MEMORY: Final = "<Dataset>"  # what run.yaml says for DATA that was no file
-UNTRAINED_METHODS = ("zero-shot",)
+SOLVED_METHODS = ("auto", "graph-mixture")
+METHOD_NAMES = (*SOLVED_METHODS, *METHODS, "zero-shot")
 
 # Paths are made absolute, so that run.yaml replays from any folder.
 LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -44,8 +47,14 @@ class RunOptions(Options):
     model: Annotated[str, BeforeValidator(str)] = DEFAULT_MODEL
     """A CLIP or SigLIP checkpoint: a Hub id or a folder."""
 
-    method: str = "dssg-pac"
-    """zero-shot, dssg or dssg-pac."""
+    method: str = "auto"
+    """auto chooses and combines. graph-mixture, dssg, dssg-pac and zero-shot each run alone."""
+
+    class_prior: str | LocalPath | dict[str, float] | None = None
+    """`uniform`, or a file of each class's share. By default nothing is assumed."""
+
+    max_images: int | None = Field(None, ge=2)
+    """Adapt on a seeded sample of this many images. All of them are still predicted."""
 
     output: LocalPath | None = None
     """The folder for the checkpoint and its results. The command's default is sffda-output."""
@@ -83,18 +92,23 @@ class Settings:
             raise UserError(f"Unknown option {name!r}. {suggestion(name, known, 'See sffda adapt --help.')}")
         run, training, method = ({name: values[name] for name in group if name in values} for group in groups)
         asked = RunOptions(**run)
-        if asked.method not in (names := (*UNTRAINED_METHODS, *METHODS)):
-            raise UserError(f"Unknown method {asked.method!r}. Choose from {examples(names, len(names))}.")
+        if asked.method not in METHOD_NAMES:
+            raise UserError(f"Unknown method {asked.method!r}. Choose from {', '.join(METHOD_NAMES)}.")
+        if asked.data is None and (asked.classes or asked.captions or asked.root):
+            raise UserError("There are classes or captions but no images. Give DATA, a folder or a list file.")
+        if asked.data is None and "method" not in run:
+            asked = asked.model_copy(update={"method": DEMO_METHOD})
+        if asked.class_prior and asked.method not in SOLVED_METHODS:
+            raise UserError(f"The method {asked.method} takes no class prior. Leave out --class-prior or --method.")
         entry = METHODS.get(asked.method, METHODS["dssg-pac"])
         return cls(asked, TrainingArguments(**training), entry.options(**method).model_dump(exclude=set(entry.preset)))
 
     def asked(self) -> dict[str, Any]:
         """Every setting, as plain data. Leave to overwrite is given for one run, so it is not among them."""
         run = self.run.model_dump(mode="json", exclude={"overwrite"})
-        if isinstance(self.run.classes, str) and Path(self.run.classes).expanduser().is_file():
-            run["classes"] = str(Path(self.run.classes).expanduser().absolute())
-        if Path(self.run.model).exists():
-            run["model"] = str(Path(self.run.model).absolute())
+        for name in ("classes", "class_prior", "model"):  # Each is a path only if it names something.
+            if isinstance(run[name], str) and os.path.exists(path := Path(run[name]).expanduser()):  # noqa: PTH110
+                run[name] = str(path.absolute())
         return run | self.training.model_dump() | self.method
 
 

@@ -3,6 +3,7 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["ACCELERATE_MIXED_PRECISION"] = "fp32"  # so that results do not depend on the processor
+os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from threads, and stall on a busy machine.
 
 import pytest
 

@@ -98,7 +98,7 @@ OPTIONS = {
     "head_epochs": 0,
     "batch_size": 8,
     "optimizer": "sgd",
-    "learning_rate": 1e-3,
+    "learning_rate": 1e-4,
     "head_learning_rate": 1e-3,
     "weight_decay": 0.5,
     "augmentation": "flip",
@@ -223,7 +223,7 @@ def test_a_finished_run_is_replaced_only_when_asked(clip, photos, tmp_path, monk
         sffda.adapt(photos, **options)
 
     def fail(result, folder):
-        (folder / "config.json").write_text("{")
+        (folder.staging / "config.json").write_text("{")
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):

@@ -195,7 +195,7 @@ def test_a_class_reads_the_same_in_any_spelling(parts, separator):
 
 def test_yaml_values_are_read_by_their_field(tmp_path):
     config = write(tmp_path / "c.yaml", "\ufefflearning-rate: 3e-6\r\nclasses: [no, 007]\r\nepochs:\r\nseed: 1")
-    read = Settings.gather({"seed": 2}, config)
+    read = Settings.gather({"seed": 2, "data": tmp_path}, config)
     assert (read.training.learning_rate, read.training.seed, read.run.classes) == (3e-6, 2, ["no", "007"])
 
 

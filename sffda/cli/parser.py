@@ -57,6 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
         _add_flags(subparser, {name: _FIELDS[name] for name in _INPUT_FLAGS})
     predict.add_argument("--output", type=Path, metavar="FILE", help="Write the CSV here, not to stdout.")
     predict.add_argument("--overwrite", action="store_true", help="Replace an output that is not earlier predictions.")
+    evaluate.add_argument("--labels", metavar="FILE", help="A CSV of file_name and label, such as to-label.csv.")
+    evaluate.add_argument("--against", metavar="MODEL", help="Compare with this model, not with zero-shot.")
+    evaluate.add_argument("--to-label", metavar="FILE", help="Write a sample of the images on which the two differ.")
 
     command(commands.cache).add_argument("--clear", action="store_true", help="Delete all that it holds.")
     return parser

@@ -1,6 +1,6 @@
 """Class names and their wordings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,13 @@ def read_classes(spec: ClassSpec) -> Classes:
         raise UserError(f"{spec} is not a set of classes. Give a list of names, or an object from label to wording.")
     _check(pairs)
     return Classes(dict(pairs))
+
+
+def class_finder(class_names: Sequence[str]) -> Callable[[str], int | None]:
+    """A function from any spelling of a class to its index. At a pinch, `back_pack` is "backpack"."""
+    exact = {spoken(name): index for index, name in enumerate(class_names)}
+    joined = {name.replace(" ", ""): index for name, index in exact.items()}
+    return lambda word: exact.get(spoken(word), joined.get(spoken(word).replace(" ", "")))
 
 
 def choose_classes(spec: ClassSpec | None, found: Sequence[str]) -> Classes:

@@ -1,17 +1,19 @@
 """The user's images, with what is known about them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import datasets
+import xxhash
 
 from sffda.data.captions import read_captions
+from sffda.data.classes import class_finder
+from sffda.data.images import digest
 from sffda.data.joining import join_by_path
 from sffda.errors import UserError
-from sffda.models.prompts import spoken
 
 FEATURES = datasets.Features(
     file_name=datasets.Value("string"), image=datasets.Image(decode=False), caption=datasets.Value("string")
@@ -37,27 +39,30 @@ class Target:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @property
+    @cached_property
     def file_names(self) -> list[str]:
         return self.dataset["file_name"][:]
 
-    @property
+    @cached_property
     def captions(self) -> list[str | None]:
         return self.dataset["caption"][:]
 
     def labels(self, class_names: Sequence[str]) -> list[int | None]:
         """Each image's class, where a clue names one. For evaluation only."""
-        # Spaces are dropped too, so that the folder `back_pack` is the class "backpack".
-        loose = {_letters(name): index for index, name in enumerate(class_names)}
-        exact = {spoken(name): index for index, name in enumerate(class_names)}
+        find = class_finder(class_names)
         words = {clue for clues in self.clues for clue in clues if isinstance(clue, str)}
-        known: dict[str | int, int | None] = {w: exact.get(spoken(w), loose.get(_letters(w))) for w in words}
+        known: dict[str | int, int | None] = {word: find(word) for word in words}
         if all(index is None for index in known.values()):
             # Numbers are the last resort: positions in the class list, unless they are its names, as digits are.
             numbers = {clue for clues in self.clues for clue in clues if isinstance(clue, int)}
-            named = all(str(number) in exact for number in numbers)
-            known = {n: exact[str(n)] if named else n for n in numbers if named or 0 <= n < len(class_names)}
+            named = all(find(str(number)) is not None for number in numbers)
+            known = {n: find(str(n)) if named else n for n in numbers if named or 0 <= n < len(class_names)}
         return [next((known[clue] for clue in clues if known.get(clue) is not None), None) for clues in self.clues]
+
+    def digest(self) -> str:
+        """A hash of the images' names and content."""
+        files = sorted(zip(self.file_names, map(digest, self.dataset["image"]), strict=True))
+        return xxhash.xxh3_128_hexdigest(repr(files).encode())
 
     def select(self, rows: Sequence[int]) -> Self:
         return replace(self, dataset=self.dataset.select(rows), clues=[self.clues[row] for row in rows])
@@ -73,7 +78,3 @@ class Target:
             )
         column = self.dataset.remove_columns("caption").add_column("caption", captions, feature=FEATURES["caption"])
         return replace(self, dataset=column)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"\s", "", spoken(name))

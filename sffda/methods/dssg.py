@@ -49,6 +49,10 @@ class DSSG(Method):
         """The [B, K] logits of the dynamic teacher (Eq. 6 and 13)."""
         return images @ self.anchors(self.model).T / self.model.temperature
 
+    def final_teacher(self, images: Tensor, rows: Tensor) -> Tensor:
+        """The teacher once the towers have stopped."""
+        return self.model.image_head(images)
+
     def student_losses(self, images: Tensor, captions: Tensor, teacher: Tensor, progress: Tensor) -> dict[str, Tensor]:
         """Eq. 8 and 9, with their weights."""
         config, form = self.config, self.config.loss_form
@@ -79,5 +83,5 @@ class StudentAlone(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(batch.images, Tensor) and isinstance(batch.captions, Tensor)
-        teacher = self.model.image_head(batch.images)
+        teacher = self.dssg.final_teacher(batch.images, batch.rows)
         return self.dssg.student_losses(batch.images, batch.captions, teacher, batch.progress)

@@ -13,20 +13,21 @@ from sffda.training.streams import ImageStream, TextStream
 log = logging.getLogger(__name__)
 
 
-def embed_images(images: ImageStream, target: Target) -> tuple[Target, Tensor, dict[str, str]]:
-    """The readable part of the target, its embeddings, and why each other file was skipped."""
+def embed_images(images: ImageStream, target: Target, rows: Sequence[int]) -> tuple[list[int], Tensor, dict[str, str]]:
+    """For a stream of the target's `rows`: those that are readable, their embeddings, and why each other is not."""
     embeddings = images.embeddings()
-    named = zip(target.file_names, images.keys, strict=True)
-    skipped = {name: images.unreadable[key] for name, key in named if key in images.unreadable}
-    if not skipped:
-        return target, embeddings, skipped
-    rows = [row for row, key in enumerate(images.keys) if key not in images.unreadable]
+    reasons = {at: images.unreadable[key] for at, key in enumerate(images.keys) if key in images.unreadable}
+    skipped = {target.file_names[rows[at]]: reason for at, reason in reasons.items()}
+    readable = [at for at in range(len(rows)) if at not in reasons]
+    for name, reason in skipped.items() if readable else ():
+        log.warning("Skipped %r: %s.", name, reason)
+    return [rows[at] for at in readable], embeddings[readable], skipped
+
+
+def require_readable(rows: Sequence[int], skipped: dict[str, str]) -> None:
     if not rows:
         name, reason = next(iter(skipped.items()))
         raise UserError(f"None of the images can be read ({name!r}: {reason}). Check the files.")
-    for name, reason in skipped.items():
-        log.warning("Skipped %r: %s.", name, reason)
-    return target.select(rows), embeddings[rows], skipped
 
 
 def embed_captions(

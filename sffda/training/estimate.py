@@ -47,19 +47,26 @@ class Estimate:
 
 
 def estimate(
-    model: SffdaForImageClassification, images: ImageStream, captions: list[str], args: TrainingArguments | None
+    model: SffdaForImageClassification,
+    images: ImageStream,
+    captions: list[str],
+    args: TrainingArguments | None,
+    others: int = 0,
 ) -> Estimate:
-    """For a run that trains on `captions` with `args`, or only encodes. Images in the cache cost nothing."""
+    """For a run that trains on `captions` with `args`, or only encodes, and then classifies `others` images.
+
+    Those of `images` that are in the cache cost nothing.
+    """
     vision, text = model.vision, model.text
     shelf = images.embedding_shelf() if vision.split is None else images.stems
     new_images, texts = sum(key not in shelf for key in set(images.keys)), len(set(captions))
-    operations = new_images * _forward(vision) + texts * _forward(text)
+    operations = (new_images + others) * _forward(vision) + texts * _forward(text)
     cache = new_images * _cached_bytes(vision) + texts * _cached_bytes(text)
     if args and args.epochs and captions:
         schedule = Schedule(len(captions), args.epochs, args, args.max_steps)
         tail = _forward(vision, vision.split) + _forward(text, text.split)
         stem = 0 if args.augmentation == "none" else _forward(vision) - _forward(vision, vision.split)
-        operations += schedule.steps * schedule.batch_size * (3 * tail + stem) + len(images.keys) * tail
+        operations += schedule.steps * schedule.batch_size * (3 * tail + stem) + (len(images.keys) + others) * tail
     seconds = operations / (EFFICIENCY * matrix_rate(vision.device, vision.dtype))
     return Estimate(seconds, cache, 4 * _size([model]))
 

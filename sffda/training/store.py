@@ -3,8 +3,8 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -81,6 +81,16 @@ class Store:
                 break
             path.unlink(missing_ok=True)
             excess -= stat.st_size
+
+    @contextmanager
+    def trimmed(self) -> Iterator[None]:
+        """Trim after some work, unless it was interrupted and will want what it left."""
+        try:
+            yield
+        except Exception:
+            self.trim()
+            raise
+        self.trim()
 
     def clear(self) -> None:
         for kind in KINDS:

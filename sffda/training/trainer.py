@@ -118,7 +118,9 @@ class Trainer:
                 loaded = prefetched(partial(inputs, epoch), batches, device)
                 for step, (rows, (images, captions)) in enumerate(zip(batches, loaded, strict=True), len(history)):
                     method.before_step(step, schedule.steps_per_epoch)
-                    losses = prepared(Batch(images, captions, torch.tensor(rows), progress[step]))
+                    losses = prepared(
+                        Batch(images, captions, torch.tensor(rows).to(device, non_blocking=True), progress[step])
+                    )
                     stacked = torch.stack(list(losses.values()))
                     self.accelerator.backward(scaler.scale(stacked.sum()))
                     for optimizer, decay in zip(optimizers, decays, strict=True):

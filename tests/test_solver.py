@@ -1,0 +1,117 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sffda.methods import neighbours
+from sffda.methods.graph_mixture import solve
+from sffda.methods.linear_head import fit_linear_head
+from sffda.methods.neighbours import group_duplicates, nearest
+
+CLASSES, WIDTH = 8, 64
+
+
+def domain(counts, seed=0):
+    """Clustered embeddings with a large common part, as real ones have, their labels, and a biased zero-shot weight."""
+    fixed = torch.Generator().manual_seed(0)
+    common, *centres = torch.linalg.qr(torch.randn(WIDTH, CLASSES + 1, generator=fixed)).Q.T
+    centres = torch.stack(centres)
+    bias = torch.tensor([-0.3, 0.1, 0, 0, 0.05, -0.1, 0, 0])[:, None] * common
+    weight = 10 * (centres + bias + 0.08 * torch.randn(CLASSES, WIDTH, generator=fixed))
+    labels = torch.arange(CLASSES).repeat_interleave(torch.tensor(counts))
+    noise = torch.randn(len(labels), WIDTH, generator=torch.Generator().manual_seed(seed + 1))
+    return F.normalize(2 * common + centres[labels] + 0.16 * noise, dim=1), labels, weight
+
+
+def accuracy(logits, labels):
+    return 100 * (logits.argmax(dim=1) == labels).float().mean().item()
+
+
+def test_a_biased_teacher_is_corrected_on_a_complete_set():
+    images, labels, weight = domain([40] * CLASSES)
+    solution = solve(images, images @ weight.T)
+    assert accuracy(images @ weight.T, labels) < 85
+    assert accuracy(solution.logits, labels) > 97
+    assert solution.completeness > 0.9
+
+
+@pytest.mark.parametrize(
+    "counts", [[0, 60, 60, 0, 60, 0, 0, 0], [0, 90, 0, 0, 0, 0, 0, 0], [2, 120, 40, 20, 9, 5, 3, 2]]
+)
+def test_absent_and_rare_classes_are_not_forced(counts):
+    images, labels, weight = domain(counts)
+    solution = solve(images, images @ weight.T)
+    assert accuracy(solution.logits, labels) >= accuracy(images @ weight.T, labels)
+    assert solution.completeness < 0.5
+
+
+def test_a_known_prior_is_used():
+    counts = [60, 0, 0, 20, 0, 30, 0, 0]
+    images, labels, weight = domain(counts)
+    blind, told = solve(images, images @ weight.T), solve(images, images @ weight.T, torch.tensor(counts) / 110)
+    assert set(told.logits.argmax(dim=1).tolist()) == {0, 3, 5}
+    assert accuracy(told.logits, labels) > max(97, accuracy(blind.logits, labels) - 1e-3)
+
+
+def test_repeats_and_bursts_count_once():
+    images, _, weight = domain([15] * CLASSES)
+    once = solve(images, images @ weight.T).logits
+    repeated = images.repeat(5, 1)
+    torch.testing.assert_close(solve(repeated, repeated @ weight.T).logits, once.repeat(5, 1), atol=0.01, rtol=0.01)
+    shaken = images[[20] * 100] + 0.002 * torch.randn(100, WIDTH, generator=torch.Generator().manual_seed(0))
+    burst = torch.cat([images, shaken])
+    assert solve(burst, burst @ weight.T).groups.tolist() == [*range(120), *[20] * 100]
+
+
+def test_a_chain_of_similar_points_is_not_one_group():
+    angles = torch.arange(10) * 0.1
+    groups = group_duplicates(torch.stack([angles.cos(), angles.sin()], dim=1), 0.99)
+    assert groups.tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+
+
+@pytest.mark.parametrize("rows", [[0], [0, 0, 0, 0], [0, 9], [0, 9, 18]])
+def test_the_smallest_sets_get_answers(rows):
+    images, _, weight = domain([3] * CLASSES)
+    logits = solve(images[rows], images[rows] @ weight.T).logits
+    head, bias = fit_linear_head(images[rows], logits, weight)
+    assert torch.equal((images[rows] @ head.T + bias).argmax(dim=1), logits.argmax(dim=1))
+
+
+def test_the_order_of_classes_does_not_matter():
+    images, _, weight = domain([20] * CLASSES)
+    forward, backward = solve(images, images @ weight.T), solve(images, images @ weight.flip(0).T)
+    torch.testing.assert_close(backward.logits.flip(1), forward.logits, atol=0.01, rtol=0.01)
+
+
+def test_the_head_carries_the_gain_to_new_images():
+    images, _, weight = domain([40] * CLASSES)
+    head, bias = fit_linear_head(images, solve(images, images @ weight.T).logits, weight)
+    new, labels, _ = domain([40] * CLASSES, seed=5)
+    assert accuracy(new @ head.T + bias, labels) > 95
+
+
+def test_the_tree_search_finds_most_true_neighbours(monkeypatch):
+    images, _, _ = domain([100] * CLASSES)
+    expected = (images @ images.T).fill_diagonal_(-1).topk(10)
+    torch.testing.assert_close(nearest(images, 10), tuple(expected))
+    monkeypatch.setattr(neighbours, "LEAF_SIZE", 200)
+    cosines, indices = nearest(images, 10)
+    assert (indices[:, :, None] == expected.indices[:, None]).any(dim=2).float().mean() > 0.9
+    assert all(len({row, *found}) == 11 for row, found in enumerate(indices.tolist()))
+    torch.testing.assert_close(cosines, (images @ images.T).gather(1, indices))
+
+
+def test_no_matrix_of_images_by_images_is_made(monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    monkeypatch.setattr(neighbours, "LEAF_SIZE", 256)
+    images, _, weight = domain([250] * CLASSES)
+    with Largest() as largest:
+        solve(images, images @ weight.T)
+    assert 0 < largest.size < len(images) ** 2 / 10
