@@ -98,9 +98,10 @@ def _fit(
     log.info("Estimate on %s: %s.", model.device, cost)
     cost.require_disk(stream.store.root, settings.run.output)
 
-    rows, images, skipped = embed_images(stream, target, sample)
+    rows, images, skipped = embed_images(model, stream, target, sample)
     require_readable(rows, skipped)
-    original = copy.deepcopy(model, memo={} if trains else {id(model.vlm): model.vlm})  # Fixed towers are shared.
+    shared = [model.tokenizer, model.image_processor, *([] if trains else [model.vlm])]
+    original = copy.deepcopy(model, memo={id(part): part for part in shared})
     outcome = policy.Policy(model, original, target.dataset.select(rows), images, settings, shares).fit()
 
     parts = [Classified(rows, outcome.heads, skipped)]

@@ -26,6 +26,7 @@ from sffda.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 CAPTION_WEIGHT = 0.35  # the captions' largest share of the solver's teacher
+STUDENT_AGREEMENT = 0.95  # A guided student that strays further is being misled by the captions.
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Policy:
             try:
                 self._train(guided, self.dataset.select(rows), solution)
                 self.outcome.method = "dssg-pac+graph-mixture"
-                self._check_student(solution)
+                self._check_student(solution, agreement=STUDENT_AGREEMENT)
             except CollapseError as error:
                 self.model.load_state_dict(self.original.state_dict())
                 self.model.config.has_student = False
@@ -158,18 +159,22 @@ class Policy:
         losses = Trainer(self.model, method, self.settings.training, train_dataset=dataset).train()
         images = ImageStream(self.model, self.dataset).embeddings()
         tuned = Embeddings(images, *embed_captions(self.model, self.dataset["caption"][:]))
-        if fault := self._collapse(tuned, "image-only", solution):
+        if fault := self._collapse(head_logits(self.model, tuned)["image-only"], solution):
             raise CollapseError(f"Training collapsed: {fault}. Lower --learning-rate or --epochs.")
         self.embeddings, self.outcome.losses = tuned, losses
 
-    def _check_student(self, solution: Solution) -> None:
-        if self.model.config.has_student and (fault := self._collapse(self.embeddings, "student", solution)):
+    def _check_student(self, solution: Solution, agreement: float = 0.0) -> None:
+        if not self.model.config.has_student:
+            return
+        logits = head_logits(self.model, self.embeddings)["student"]
+        agrees = float((logits.argmax(dim=1) == solution.logits.argmax(dim=1)).float().mean())
+        strays = f"it gives only {agrees:.0%} of the labels that it was taught" if agrees < agreement else None
+        if fault := self._collapse(logits, solution) or strays:
             self.model.config.has_student = False
-            self._say(f"The student head was left out: {fault}. It may need more --head-epochs.")
+            self._say(f"The student head was left out: {fault}.")
 
-    def _collapse(self, embeddings: Embeddings, head: str, solution: Solution) -> str | None:
-        references = [self.zero_shot.argmax(dim=1), solution.logits.argmax(dim=1)]
-        return checks.collapse(head_logits(self.model, embeddings)[head], references)
+    def _collapse(self, logits: Tensor, solution: Solution) -> str | None:
+        return checks.collapse(logits, [self.zero_shot.argmax(dim=1), solution.logits.argmax(dim=1)])
 
     def _say(self, reason: str) -> None:
         self.outcome.reasons.append(reason)

@@ -93,6 +93,6 @@ def classify_all(model: SffdaForImageClassification, target: Target, precision: 
 
 def classify(model: SffdaForImageClassification, target: Target, rows: Sequence[int]) -> Classified:
     """For a model that has been placed."""
-    rows, images, skipped = embed_images(ImageStream(model, target.dataset.select(rows)), target, rows)
+    rows, images, skipped = embed_images(model, ImageStream(model, target.dataset.select(rows)), target, rows)
     captions = embed_captions(model, [target.captions[row] for row in rows if model.config.has_student])
     return Classified(rows, predict_heads(model, Embeddings(images, *captions)), skipped)

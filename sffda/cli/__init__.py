@@ -1,13 +1,11 @@
 """The `sffda` command. Nothing here imports torch until the arguments have been accepted."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from sffda.cli.parser import build_parser
-from sffda.cli.process import prepare_process
 from sffda.errors import UserError
 
 
@@ -15,12 +13,10 @@ def main(argv: Sequence[str] | None = None, **defaults: Any) -> None:
     """Run a command. `defaults` are a recipe's own, below the flags and the config file."""
     try:
         arguments = vars(build_parser().parse_args(argv))
-        prepare_process()
         arguments.pop("command")(**arguments, **({"defaults": defaults} if defaults else {}))
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        logging.getLogger("sffda").debug("The error's origin:", exc_info=True)
         sys.exit(f"sffda: {error}")
     except KeyboardInterrupt:
         print("sffda: interrupted.", file=sys.stderr)

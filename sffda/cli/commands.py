@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import sffda
+from sffda.cli.process import prepare_process
 from sffda.data.files import format_csv, write_atomically
 from sffda.errors import UserError
 from sffda.settings import Settings
@@ -16,6 +17,7 @@ DEFAULT_OUTPUT = "sffda-output"
 def adapt(config: str | None = None, defaults: dict[str, Any] | None = None, **options: Any) -> None:
     """Adapt a model to unlabeled images and save it."""
     settings = Settings.gather(options, config, {"output": DEFAULT_OUTPUT, **(defaults or {})})
+    prepare_process()
     from sffda.adaptation import run
 
     print(run(settings).summary())
@@ -25,6 +27,7 @@ def predict(output: Path | None = None, overwrite: bool = False, **options: Any)
     """Classify images, as CSV."""
     if output:
         _check_predictions_file(output, overwrite)
+    prepare_process()
     text = format_csv(sffda.predict(**options))
     if output:
         write_atomically(output, text)
@@ -44,6 +47,7 @@ def _check_predictions_file(path: Path, overwrite: bool) -> None:
 
 def evaluate(**options: Any) -> None:
     """Score a model against labels, as JSON."""
+    prepare_process()
     print(json.dumps(sffda.evaluate(**options), indent=2, ensure_ascii=False))
 
 

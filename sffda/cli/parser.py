@@ -70,7 +70,7 @@ def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInf
         kinds = (field.annotation, *get_args(field.annotation))
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         options: dict[str, Any] = {"choices": choices} if choices else {"metavar": name.rpartition("_")[2].upper()}
-        if field.annotation is bool:
+        if bool in kinds:
             options = {"action": argparse.BooleanOptionalAction}
         elif name == "template":
             options["action"] = "append"

@@ -1,20 +1,35 @@
 """Process-wide settings. They belong to the command; `import sffda` changes none of them."""
 
 import ctypes
+import gc
 import logging
-import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def prepare_process() -> None:
+    """Import the libraries and set up logging. A command calls it once its arguments have been accepted."""
     log = logging.getLogger("sffda")
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO)
-    log.propagate = False
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     keep_freed_memory()
+
+    gc.disable()  # The imports make a million lasting objects, which the collector would walk again and again.
+    import datasets
+    import huggingface_hub.utils
+    import transformers
+
+    import sffda.models  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        huggingface_hub.utils.enable_progress_bars()  # Downloads are slow enough to deserve theirs.
 
 
 def keep_freed_memory() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from accelerate import PartialState
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 
@@ -35,4 +36,6 @@ def load_adapted(name: str | Path) -> SffdaForImageClassification:
 
 def load_backbone(name: str | Path, class_names: list[str], prompts: list[list[str]]) -> SffdaForImageClassification:
     with _explained(name):
-        return SffdaForImageClassification.from_backbone(name, class_names, class_prompts=prompts)
+        return SffdaForImageClassification.from_backbone(
+            name, class_names, class_prompts=prompts, device=PartialState().device
+        )

@@ -83,5 +83,5 @@ class StudentAlone(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(batch.images, Tensor) and isinstance(batch.captions, Tensor)
-        teacher = self.dssg.final_teacher(batch.images, batch.rows)
-        return self.dssg.student_losses(batch.images, batch.captions, teacher, batch.progress)
+        images, captions = (part.to(self.model.device, non_blocking=True) for part in (batch.images, batch.captions))
+        return self.dssg.student_losses(images, captions, self.dssg.final_teacher(images, batch.rows), batch.progress)

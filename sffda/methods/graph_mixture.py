@@ -8,11 +8,10 @@ N is the number of images and K of classes. docs/methods.md gives the equations 
 """
 
 from dataclasses import dataclass
-from math import log
+from math import exp, log
 
 import torch
 import torch.nn.functional as F
-from scipy.special import expit
 from torch import Tensor
 
 from sffda.methods.neighbours import group_duplicates, group_means, nearest
@@ -120,7 +119,7 @@ def _completeness(graph: Graph, teacher: Tensor, clustered: Tensor, propagated: 
     """The trust in `cluster`. With a known prior it needs only a few images for each class."""
     images, classes = teacher.shape
     if known:
-        return float(expit(4 * log(images / classes / 4)))
+        return 1 / (1 + (4 * classes / images) ** 4)
     evidence = (
         4.7 * _evenness(teacher, graph.masses)
         + 5.6 * _evenness(clustered, graph.masses)
@@ -128,7 +127,7 @@ def _completeness(graph: Graph, teacher: Tensor, clustered: Tensor, propagated: 
         - 8 / classes  # Few classes look even by chance.
         + 0.3 * log(min(images / classes, 100))
     )
-    return float(expit(6 * (evidence - 8.4)))
+    return 1 / (1 + exp(-6 * (evidence - 8.4)))
 
 
 def _evenness(logits: Tensor, masses: Tensor) -> float:

@@ -55,6 +55,7 @@ class SffdaForImageClassification(PreTrainedModel):
         *,
         template: str | Sequence[str] = DEFAULT_TEMPLATE,
         class_prompts: Sequence[Sequence[str]] | None = None,
+        device: torch.device | str = "cpu",
         **hub_options: Any,
     ) -> Self:
         """The zero-shot classifier of `class_names`. `class_prompts`, a list for each class, replaces `template`."""
@@ -73,7 +74,7 @@ class SffdaForImageClassification(PreTrainedModel):
             id2label=dict(enumerate(class_names)),
             label2id={name: index for index, name in enumerate(class_names)},
         )
-        model = cls(config, vlm).eval()
+        model = cls(config, vlm).to(device).eval()
         model._load_processors(backbone, hub_options)
         model.use_anchors()
         return model

@@ -1,6 +1,7 @@
 """The image and text encoders of each backbone family, behind one interface: a frozen stem, then a tail."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,7 @@ class Tower(ABC):
     Attributes:
         split: How many blocks are in the frozen stem, or None if there is no stem.
         dtype: The precision of matrix products. Weights and embeddings stay in the model's own.
+        run_block: The function that runs a block, which a trainer may compile.
     """
 
     def __init__(self, backbone: Stock, transformer: Stock) -> None:
@@ -33,6 +35,7 @@ class Tower(ABC):
         self.transformer = transformer
         self.split: int | None = None
         self.dtype = torch.float32
+        self.run_block = run_block
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -80,15 +83,15 @@ class Tower(ABC):
             pooled = self._pool(self.blocks[stem.depth :], grid.pack(hidden), grid)
         return F.normalize(pooled.float(), dim=-1)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def _autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     def _embed(self, inputs: Tensor) -> Stem:
         return Stem(nn.Sequential(*self.entry)(inputs.to(self.device, non_blocking=True)), depth=0)
 
     def _run(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
         for block in blocks:
-            hidden = run_block(block, hidden, grid)
+            hidden = self.run_block(block, hidden, grid)
         return hidden
 
     def _pool(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:

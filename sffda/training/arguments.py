@@ -68,6 +68,9 @@ class TrainingArguments(Options):
     precision: Precision = "auto"
     """The precision of matrix products. `auto` takes 16 bits where the hardware has instructions for them."""
 
+    compile: bool | None = None
+    """Run the image tower's blocks through torch.compile. By default, only in a long run on CUDA."""
+
     seed: int = Field(2020, ge=0, lt=2**32)
     """The seed of every random choice."""
 

@@ -3,19 +3,39 @@
 import logging
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from sffda.data.target import Target
 from sffda.errors import UserError
 from sffda.models import SffdaForImageClassification
+from sffda.training.hardware import exact
 from sffda.training.streams import ImageStream, TextStream
 
 log = logging.getLogger(__name__)
 
+ROUNDING_REACH = 1.5e-3  # twice the deviation of a bf16 embedding from its fp32 twin, across a border
 
-def embed_images(images: ImageStream, target: Target, rows: Sequence[int]) -> tuple[list[int], Tensor, dict[str, str]]:
+
+def settled(model: SffdaForImageClassification, images: ImageStream) -> Tensor:
+    """The stream's embeddings. Those that 16 bits leave too near a border between classes are redone in fp32."""
+    embeddings, tower, head = images.embeddings(), model.vision, model.image_head
+    if tower.dtype == torch.float32:
+        return embeddings
+    logits, classes = head(embeddings.to(model.device)).topk(2)
+    normals = (head.weight[classes[:, 0]] - head.weight[classes[:, 1]]) / head.temperature
+    close = (logits[:, 0] - logits[:, 1] < ROUNDING_REACH * normals.norm(dim=1)).nonzero().flatten().tolist()
+    if close:
+        with exact(tower):
+            embeddings[close] = ImageStream(model, images.images.select(close)).embeddings("Checking close calls")
+    return embeddings
+
+
+def embed_images(
+    model: SffdaForImageClassification, images: ImageStream, target: Target, rows: Sequence[int]
+) -> tuple[list[int], Tensor, dict[str, str]]:
     """For a stream of the target's `rows`: those that are readable, their embeddings, and why each other is not."""
-    embeddings = images.embeddings()
+    embeddings = settled(model, images)
     reasons = {at: images.unreadable[key] for at, key in enumerate(images.keys) if key in images.unreadable}
     skipped = {target.file_names[rows[at]]: reason for at, reason in reasons.items()}
     readable = [at for at in range(len(rows)) if at not in reasons]

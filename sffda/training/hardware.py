@@ -4,15 +4,18 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import torch
 from accelerate import PartialState
 
 from sffda.errors import UserError
 from sffda.models import SffdaForImageClassification
+from sffda.models.towers import Tower
 from sffda.training.arguments import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BLOCK_STEPS_THAT_REPAY_COMPILING = 30_000
 
 
 def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
@@ -48,6 +51,35 @@ def placed(model: SffdaForImageClassification, precision: Precision = "auto") ->
     finally:
         for tower in (model.vision, model.text):
             tower.split, tower.dtype = None, torch.float32
+
+
+@contextmanager
+def exact(tower: Tower) -> Iterator[None]:
+    """Compute in fp32 for a while, and store no activations."""
+    before = tower.split, tower.dtype
+    tower.split, tower.dtype = None, torch.float32
+    try:
+        yield
+    finally:
+        tower.split, tower.dtype = before
+
+
+@contextmanager
+def compiled(tower: Tower, asked: bool | None, block_steps: int) -> Iterator[None]:
+    """Compile the tower's block for a while: if `asked`, or by default for a long run on a GPU that Triton serves.
+
+    The blocks are alike, so one graph serves them all and start-up is short. `block_steps` is blocks times steps.
+    """
+    repays = tower.device.type == "cuda" and block_steps >= BLOCK_STEPS_THAT_REPAY_COMPILING and find_spec("triton")
+    if not (repays if asked is None else asked):
+        yield
+        return
+    plain, tower.run_block = tower.run_block, torch.compile(tower.run_block)
+    try:
+        with torch._dynamo.config.patch(suppress_errors=asked is None):  # Unasked, a missing compiler is no error.
+            yield
+    finally:
+        tower.run_block = plain
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -76,14 +76,14 @@ class Stream(ABC):
                 self._keep(self.stems, rows[at], hidden)
                 found[at] = hidden
         stacked = pad_sequence([hidden for hidden in found if hidden is not None], batch_first=True)
-        return Stem(stacked, self.tower.split, self.input_ids(rows))
+        return Stem(self._pinned(stacked), self.tower.split, self.input_ids(rows))
 
     def embedding_shelf(self) -> Shelf:
         tower = self.tower
         return self.store.shelf("embeddings", fingerprint([*tower.entry, *tower.blocks, *tower.exit], self.settings))
 
     @torch.no_grad()
-    def embeddings(self) -> Tensor:
+    def embeddings(self, title: str = "") -> Tensor:
         """The [N, d] embeddings under the tower's present weights, on the host."""
         shelf = self.embedding_shelf()
         firsts: dict[str, int] = {}
@@ -93,13 +93,17 @@ class Stream(ABC):
         missing = [row for key, row in firsts.items() if key not in found]
         size = self.chunk if self.tower.device.type == "cpu" else 4 * self.chunk
         chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
-        with progress_bar(f"Encoding {self.unit}s", len(missing), self.unit) as bar:
+        with progress_bar(title or f"Encoding {self.unit}s", len(missing), self.unit) as bar:
             for rows, inputs in zip(chunks, prefetched(self.batch, chunks, self.tower.device), strict=True):
                 for row, embedding in zip(rows, self.tower.encode(inputs).cpu(), strict=True):
                     found[self.keys[row]] = embedding
                     self._keep(shelf, row, embedding)
                 bar.update(len(rows))
         return torch.stack([found[key] for key in self.keys])
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        """In memory that a GPU can copy from while it computes."""
+        return tensor.pin_memory() if self.tower.device.type == "cuda" else tensor
 
     def _keep(self, shelf: Shelf, row: int, value: Tensor) -> None:
         if self.keys[row] not in self.unreadable:
@@ -153,4 +157,4 @@ class ImageStream(Stream):
             return self.processor(image, return_tensors="pt").pixel_values[0]
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"])))
+            return self._pinned(torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"]))))

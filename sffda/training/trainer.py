@@ -17,7 +17,7 @@ from sffda.models import SffdaForImageClassification
 from sffda.models.towers import Stem
 from sffda.training.arguments import TrainingArguments
 from sffda.training.freezing import split_towers, tower_parameters
-from sffda.training.hardware import place
+from sffda.training.hardware import compiled, place
 from sffda.training.progress import progress_bar
 from sffda.training.streams import ImageStream, TextStream, prefetched
 
@@ -87,10 +87,12 @@ class Trainer:
         args = self.args
         assert args.epochs
         schedule = Schedule(len(self.rows), args.epochs, args, args.max_steps)
-        history = self.fit(self.method, tower_parameters(self.model), self._tower_inputs, schedule, "Training")
+        vision = self.model.vision
+        with compiled(vision, args.compile, schedule.steps * len(vision.blocks[vision.split :])):
+            history = self.fit(self.method, tower_parameters(self.model), self._tower_inputs, schedule, "Training")
         heads = self.method.finalize()
         if heads and args.head_epochs:
-            images, captions = (stream.embeddings().to(self.model.device) for stream in (self.images, self.captions))
+            images, captions = self.images.embeddings(), self.captions.embeddings()
             schedule = Schedule(len(self.rows), args.head_epochs, args)
             self.fit(heads, [], lambda _, rows: (images[rows], captions[rows]), schedule, "Training the head")
         return history

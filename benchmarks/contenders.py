@@ -1,0 +1,139 @@
+"""The work that speed.py times, one job in each process: python contenders.py JOB ARGUMENTS...
+
+A job that measures part of its own run prints the seconds as its last line.
+"""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import plain
+import synthetic
+import torch
+from PIL import Image
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BATCH, CLASSES = 32, 65
+WARM_UP, STEPS = (10, 50) if DEVICE.type == "cuda" else (2, 3)
+
+
+def now():
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def median_step(starts):
+    return statistics.median(end - start for start, end in zip(starts[WARM_UP:], starts[WARM_UP + 1 :], strict=False))
+
+
+def plain_step(checkpoint, images, anchors, precision):
+    from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+
+    tokenizer, processor = AutoTokenizer.from_pretrained(checkpoint), AutoImageProcessor.from_pretrained(checkpoint)
+
+    def tokenize(texts):
+        return tokenizer(texts, padding="max_length", return_tensors="pt").input_ids
+
+    def collate(rows):
+        pictures = [Image.open(Path(images) / name).convert("RGB") for name, _ in rows]
+        return processor(pictures, return_tensors="pt").pixel_values, tokenize([text for _, text in rows])
+
+    prompts = tokenize([plain.TEMPLATE.format(name) for name in synthetic.class_names(CLASSES)]).to(DEVICE)
+    method = plain.PlainDSSG(AutoModel.from_pretrained(checkpoint), prompts, anchors == "pac").to(DEVICE).train()
+    optimizer, scaler = method.optimizer(), torch.amp.GradScaler(DEVICE.type, enabled=precision == "fp16")
+    autocast = torch.autocast(DEVICE.type, torch.half if precision == "fp16" else torch.bfloat16, precision != "fp32")
+    rows = list(json.loads(Path(images).with_suffix(".json").read_text()).items())
+    workers = 8 if DEVICE.type == "cuda" else 0
+    loader = torch.utils.data.DataLoader(rows, BATCH, num_workers=workers, collate_fn=collate, pin_memory=bool(workers))
+    with autocast:
+        method.calibrate()
+    starts = []
+    for pixels, ids in loader:
+        starts.append(now())
+        if len(starts) > WARM_UP + STEPS:
+            break
+        with autocast:
+            loss = method(pixels.to(DEVICE, non_blocking=True), ids.to(DEVICE, non_blocking=True), torch.tensor(0.5))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    print(median_step(starts))
+
+
+def our_step(checkpoint, images, anchors, precision, allocator):
+    import sffda
+    from sffda.cli.process import keep_freed_memory
+    from sffda.data.sources import load_target
+
+    class Timed(sffda.DSSG):
+        def before_step(self, step, steps_per_epoch):
+            starts.append(now())
+            if len(starts) > WARM_UP + STEPS:
+                print(median_step(starts))
+                sys.exit()
+            super().before_step(step, steps_per_epoch)
+
+    if allocator == "tuned":
+        keep_freed_memory()
+    starts = []
+    model = sffda.SffdaForImageClassification.from_backbone(checkpoint, synthetic.class_names(CLASSES))
+    dataset = load_target(images, captions=Path(images).with_suffix(".json")).dataset
+    args = sffda.TrainingArguments(train="full", precision=precision, compile=DEVICE.type == "cuda")
+    sffda.Trainer(model, Timed(anchors=anchors), args, train_dataset=dataset).train()
+
+
+def baseline_predict(kind, checkpoint, images, classes):
+    predict = plain.predict_by_loop if kind == "loop" else plain.predict_by_pipeline
+    files = sorted(Path(images).iterdir())
+    assert len(predict(checkpoint, files, synthetic.class_names(int(classes)), DEVICE)) == len(files)
+
+
+def loaded_call(interface, checkpoint, images, count):
+    """One call on `count` images that it has not seen, with the model loaded and warm."""
+    from transformers import pipeline
+
+    files, names = [str(file) for file in sorted(Path(images).iterdir())], synthetic.class_names(31)
+    if interface == "stock":
+        options = {"candidate_labels": names, "hypothesis_template": plain.TEMPLATE}
+        stock = pipeline("zero-shot-image-classification", model=checkpoint, device=DEVICE)
+        calls = {"stock": lambda some: stock(some, **options)}
+    else:
+        import datasets
+
+        import sffda
+
+        model = sffda.SffdaForImageClassification.from_pretrained(checkpoint)
+        ours = pipeline("image-classification", model=checkpoint, device=DEVICE, trust_remote_code=True)
+        features = datasets.Features(image=datasets.Image())
+        calls = {
+            "api": lambda some: sffda.predict(model, datasets.Dataset.from_dict({"image": some}, features)),
+            "pipeline": lambda some: ours(some, batch_size=BATCH),
+        }
+    calls[interface](files[-1:])
+    start = now()
+    calls[interface](files[: int(count)])
+    print(now() - start)
+
+
+def solver(images, classes):
+    """graph-mixture and its head alone, on clustered random embeddings."""
+    from sffda.cli.process import keep_freed_memory
+    from sffda.methods.graph_mixture import solve
+    from sffda.methods.linear_head import fit_linear_head
+
+    keep_freed_memory()
+    torch.manual_seed(0)
+    centres = torch.nn.functional.normalize(torch.randn(int(classes), 768), dim=1)
+    embeddings = torch.randn(int(images), 768).mul_(0.08).add_(centres[torch.arange(int(images)) % int(classes)])
+    embeddings /= embeddings.norm(dim=1, keepdim=True)
+    start, weight = now(), 10 * (centres + 0.05 * torch.randn_like(centres))
+    fit_linear_head(embeddings, solve(embeddings, embeddings @ weight.T).logits, weight)
+    print(now() - start)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

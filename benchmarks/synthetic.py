@@ -1,0 +1,60 @@
+"""Inputs for the speed benchmark that need no download: random weights of the real shapes, and drawn images."""
+
+import json
+import random
+
+import transformers
+from PIL import Image, ImageDraw, ImageFilter
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+WORDS = [f"w{index}" for index in range(3000)]
+
+
+def class_names(count):
+    """Names of one or two words."""
+    return [" ".join(WORDS[2 * index : 2 * index + 1 + index % 2]) for index in range(count)]
+
+
+def captions(count):
+    """As long as BLIP-3's for Office-Home, 6 to 31 words. None repeats or shares a start, which would favour us."""
+    rng = random.Random(0)
+    return [" ".join(rng.choices(WORDS, k=rng.randint(6, 31))) for _ in range(count)]
+
+
+def write_backbone(folder, family):
+    """CLIP ViT-B/16 or SigLIP B/16, with a tokenizer of whole words."""
+    config = transformers.AutoConfig.for_model(family, vision_config={"patch_size": 16})
+    ids = {word: index for index, word in enumerate(["<unk>", "<start>", "<end>", "an", "image", "of", "a", *WORDS], 1)}
+    config.text_config.update({"bos_token_id": ids["<start>"], "eos_token_id": ids["<end>"]})
+    model = transformers.AutoModel.from_config(config)
+    model.logit_scale.data.fill_(4.6)
+
+    words = Tokenizer(models.WordLevel({"<zero>": 0} | ids, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    specials = [(token, ids[token]) for token in ("<start>", "<end>")]
+    words.post_processor = processors.TemplateProcessing(single="<start> $A <end>", special_tokens=specials)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<end>",
+        model_max_length=config.text_config.max_position_embeddings,
+        model_input_names=["input_ids"],
+    )
+    images = transformers.CLIPImageProcessorPil() if family == "clip" else transformers.SiglipImageProcessorPil()
+    for part in (model, tokenizer, images):
+        part.save_pretrained(folder)
+    return folder
+
+
+def write_images(folder, count, size=(512, 384)):
+    """JPEGs of blurred ellipses under grain, which compress about as photographs do, and a file of captions."""
+    folder.mkdir()
+    rng, grain = random.Random(0), Image.effect_noise(size, 40).convert("RGB")
+    for index in range(count):
+        image = Image.new("RGB", (256, 192), tuple(rng.choices(range(256), k=3)))
+        for _ in range(12):
+            x, y = rng.randrange(256), rng.randrange(192)
+            ImageDraw.Draw(image).ellipse((x - 40, y - 30, x + 40, y + 30), tuple(rng.choices(range(256), k=3)))
+        Image.blend(image.filter(ImageFilter.BLUR).resize(size), grain, 0.1).save(folder / f"{index}.jpg", quality=90)
+    texts = {f"{index}.jpg": text for index, text in enumerate(captions(count))}
+    folder.with_suffix(".json").write_text(json.dumps(texts))
+    return folder
