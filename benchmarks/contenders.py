@@ -16,7 +16,7 @@ from PIL import Image
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH, CLASSES = 32, 65
-WARM_UP, STEPS = (10, 50) if DEVICE.type == "cuda" else (2, 3)
+WARM_UP, STEPS = (10, 50) if DEVICE.type == "cuda" else (5, 3)
 
 
 def now():

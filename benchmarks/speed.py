@@ -100,11 +100,13 @@ def train():
     caption_tokens = sum(len(text.split()) + 2 for text in synthetic.captions(batch))
     for name, anchors, prompt_tokens in (("DSSG", "live", 2.5 * contenders.CLASSES), ("DSSG-PAC", "pac", 0)):
         # Only needed work counts: the last block's other tokens, and padding, do not.
-        operations = 3 * (batch * IMAGE_OPERATIONS + (caption_tokens + prompt_tokens) * TOKEN_OPERATIONS) * 67 / 72
+        operations = 3 * (batch * IMAGE_OPERATIONS + (caption_tokens + prompt_tokens) * TOKEN_OPERATIONS) * 11 / 12
         theirs = job("plain_step", *inputs, anchors, PRECISION)
-        for allocator, note in (("tuned", ""), ("default", ", without the command's allocator settings")):
-            ours = job("our_step", *inputs, anchors, PRECISION, allocator)
-            report(f"`full` {name} step{note}", ours, "the plain loop", theirs, operations)
+        ours = job("our_step", *inputs, anchors, PRECISION, "tuned")
+        report(f"`full` {name} step", ours, "the plain loop", theirs, operations)
+        if anchors == "live":
+            ours = job("our_step", *inputs, anchors, PRECISION, "default")
+            report("the same, without the command's allocator settings", ours, "the plain loop", theirs, operations)
 
 
 def predict():
@@ -131,15 +133,20 @@ def python():
             report(f"{name}, loaded, {count} images", ours, "the zero-shot pipeline", theirs, count * IMAGE_OPERATIONS)
 
 
+@cache
+def first_run():
+    return adapt(600, 6, store=WORK / "store")
+
+
 def reuse():
-    first = adapt(600, 6, store=WORK / "store")
+    first = first_run()
     report("`adapt` again with new names, 600 images", adapt(600, 7, store=WORK / "store"), "the first run", first)
 
 
 def scale():
-    small = adapt(60, 31)
-    report("`adapt`, 60 images, 31 classes", small, "600 images", adapt(600, 31))
-    report("`adapt`, 60 images, 31 classes", small, "310 classes", adapt(60, 310))
+    small = adapt(60, 6)
+    report("`adapt`, 60 images, 6 classes", small, "600 images", first_run())
+    report("`adapt`, 60 images, 6 classes", small, "60 classes", adapt(60, 60))
     small = job("solver", 10_000, 31)
     report("the solver, 10,000 images, 31 classes", small, "100,000 images", job("solver", 100_000, 31))
     report("the solver, 10,000 images, 31 classes", small, "310 classes", job("solver", 10_000, 310))

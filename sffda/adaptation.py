@@ -19,7 +19,7 @@ from sffda.data.classes import choose_classes
 from sffda.data.priors import read_prior
 from sffda.data.sources import Data, load_target
 from sffda.data.target import Target
-from sffda.errors import UserError
+from sffda.errors import UserError, examples
 from sffda.hub.folder import claim
 from sffda.hub.loading import load_backbone
 from sffda.models import SffdaForImageClassification
@@ -63,6 +63,8 @@ def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
         labelled = sum(label is not None for label in target.labels(classes.names))
         message = "%d images, %d classes. %d images have a caption, and %d a label, which only the final scores use."
         log.info(message, len(target), len(classes.names), captioned, labelled)
+        if not trains and (unused := settings.training_options()):
+            log.warning("This run trains nothing, so it does not use %s. Training needs --captions.", examples(unused))
         model = load_backbone(asked.model, classes.names, prompts)
         policy.check_classes(model)
         with placed(model, settings.training.precision) as precision, Store().trimmed():

@@ -94,7 +94,7 @@ def _recorded(model: Model, target: Target, rows: list[int]) -> tuple[Answers, A
     metrics, predictions, readable = Path(model) / "metrics.json", Path(model) / "predictions.csv", target.select(rows)
     if (
         not (metrics.exists() and predictions.exists())
-        or json.loads(read_text(metrics))["data_digest"] != readable.digest()
+        or json.loads(read_text(metrics)).get("data_digest") != readable.digest()
     ):
         return None
     table = read_csv(predictions, ("file_name", "label", "zero_shot"))

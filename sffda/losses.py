@@ -4,6 +4,7 @@
 computes it; docs/methods.md lists the differences.
 """
 
+from math import exp
 from typing import Literal
 
 import torch
@@ -68,6 +69,6 @@ def cmkd_loss(
     return each.sum() if form == "code" else each.mean()
 
 
-def distillation_ramp(progress: Tensor) -> Tensor:
+def distillation_ramp(progress: float) -> float:
     """The code's factor on Eq. 9 as training goes from 0 to 1: it rises from 0 to 0.46."""
-    return 2 * progress.sigmoid() - 1
+    return 2 / (1 + exp(-progress)) - 1

@@ -1,6 +1,7 @@
 """Which fits a run makes, and what it does about its checks. Nothing here sees a label."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import datasets
@@ -26,7 +27,6 @@ from sffda.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 CAPTION_WEIGHT = 0.35  # the captions' largest share of the solver's teacher
-STUDENT_AGREEMENT = 0.95  # A guided student that strays further is being misled by the captions.
 
 
 @dataclass
@@ -107,18 +107,28 @@ class Policy:
         solution = solve(self.embeddings.images, teacher, self.shares)
         self._explain(solution)
         if rows:
-            guided = GuidedDSSG(solution.logits[rows], self.zero_shot[rows], **self.settings.method)
-            try:
-                self._train(guided, self.dataset.select(rows), solution)
-                self.outcome.method = "dssg-pac+graph-mixture"
-                self._check_student(solution, agreement=STUDENT_AGREEMENT)
-            except CollapseError as error:
-                self.model.load_state_dict(self.original.state_dict())
-                self.model.config.has_student = False
-                self._say(f"{error} The model keeps the backbone's towers.")
+            self._train_guided(rows, solution)
         weight, bias = fit_linear_head(self.embeddings.images, solution.logits, self.zero_shot_weight)
         self.model.image_head.set(weight * self.model.temperature.cpu(), self.model.temperature, bias)
         return solution
+
+    def _train_guided(self, rows: list[int], solution: Solution) -> None:
+        def guided(some: Sequence[int]) -> Method:
+            return GuidedDSSG(solution.logits[list(some)], self.zero_shot[list(some)], **self.settings.method)
+
+        try:
+            self._train(guided(rows), self.dataset.select(rows), solution)
+        except CollapseError as error:
+            self.model.load_state_dict(self.original.state_dict())
+            self.model.config.has_student = False
+            self._say(f"{error} The model keeps the backbone's towers.")
+            return
+        self.outcome.method = "dssg-pac+graph-mixture"
+        captioned, args = self.embeddings.captioned, self.settings.training.resolved()
+        if args.head_epochs and len(rows) < len(captioned):
+            # In use the student will meet bad captions too, so it has to learn how far to believe one.
+            Trainer(self.model, guided(captioned), args, train_dataset=self.dataset).finish()
+        self._check_student(solution)
 
     def _good_captions(self) -> tuple[Tensor | None, list[int]]:
         captions, rows = embed_captions(self.model, self.dataset["caption"][:])
@@ -163,15 +173,11 @@ class Policy:
             raise CollapseError(f"Training collapsed: {fault}. Lower --learning-rate or --epochs.")
         self.embeddings, self.outcome.losses = tuned, losses
 
-    def _check_student(self, solution: Solution, agreement: float = 0.0) -> None:
-        if not self.model.config.has_student:
-            return
-        logits = head_logits(self.model, self.embeddings)["student"]
-        agrees = float((logits.argmax(dim=1) == solution.logits.argmax(dim=1)).float().mean())
-        strays = f"it gives only {agrees:.0%} of the labels that it was taught" if agrees < agreement else None
-        if fault := self._collapse(logits, solution) or strays:
+    def _check_student(self, solution: Solution) -> None:
+        logits = head_logits(self.model, self.embeddings).get("student")
+        if logits is not None and (fault := self._collapse(logits, solution)):
             self.model.config.has_student = False
-            self._say(f"The student head was left out: {fault}.")
+            self._say(f"The student head was left out: {fault}. It may need more --head-epochs.")
 
     def _collapse(self, logits: Tensor, solution: Solution) -> str | None:
         return checks.collapse(logits, [self.zero_shot.argmax(dim=1), solution.logits.argmax(dim=1)])

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from random import SystemRandom
 from typing import Any, Self
 
 from sffda.analysis.predictions import Embeddings, Predictions, predict_heads
@@ -20,6 +22,8 @@ from sffda.training.store import Store
 from sffda.training.streams import ImageStream
 
 log = logging.getLogger(__name__)
+
+IMAGES_BETWEEN_TRIMS = 100
 
 Model = str | Path | SffdaForImageClassification
 
@@ -85,7 +89,9 @@ def open_model(
 def classify_all(model: SffdaForImageClassification, target: Target, precision: Precision = "auto") -> Classified:
     if any(target.captions) and not model.config.has_student:
         log.info("This model has no student head, so the captions are not used.")
-    with placed(model.eval(), precision), Store().trimmed():
+    # Trimming reads the whole cache, which a call on a few images should seldom wait for.
+    due = SystemRandom().random() < len(target) / IMAGES_BETWEEN_TRIMS
+    with placed(model.eval(), precision), Store().trimmed() if due else nullcontext():
         result = classify(model, target, range(len(target)))
     require_readable(result.rows, result.skipped)
     return result

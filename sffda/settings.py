@@ -103,6 +103,11 @@ class Settings:
         entry = METHODS.get(asked.method, METHODS["dssg-pac"])
         return cls(asked, TrainingArguments(**training), entry.options(**method).model_dump(exclude=set(entry.preset)))
 
+    def training_options(self) -> list[str]:
+        """The names of the settings that only training uses and that are not at their defaults."""
+        training = self.training.model_dump(exclude_defaults=True, exclude={"seed", "precision"})
+        return [*training, *(name for name, value in self.method.items() if value != METHOD_FIELDS[name].default)]
+
     def asked(self) -> dict[str, Any]:
         """Every setting, as plain data. Leave to overwrite is given for one run, so it is not among them."""
         run = self.run.model_dump(mode="json", exclude={"overwrite"})

@@ -72,4 +72,4 @@ def test_cmkd_is_finite_when_a_class_has_no_mass(form):
 
 
 def test_ramp():
-    assert losses.distillation_ramp(torch.tensor([0.0, 1.0])).tolist() == pytest.approx([0, 2 / (1 + e**-1) - 1])
+    assert [losses.distillation_ramp(0), losses.distillation_ramp(1)] == pytest.approx([0, 0.462117])

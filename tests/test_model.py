@@ -62,7 +62,8 @@ def test_a_long_caption_keeps_its_end_token(new_model):
 
 def test_a_saved_model_gives_identical_logits(new_model, dataset, pixels, tmp_path):
     model = new_model()
-    sffda.Trainer(model, sffda.DSSG(anchors="pac"), sffda.TrainingArguments(epochs=1), train_dataset=dataset).train()
+    args = sffda.TrainingArguments(epochs=1, precision="bf16")
+    sffda.Trainer(model, sffda.DSSG(anchors="pac"), args, train_dataset=dataset).train()
     model.image_head.bias.normal_()
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)

@@ -45,6 +45,8 @@ def test_with_captions_the_default_trains_the_tail(backbone, new_model, many):
     zero_shot, *adapted = accuracies(result).values()
     assert min(adapted) >= zero_shot + 5
     assert not same_weights(result.model.vlm, new_model().vlm)
+    brief = sffda.adapt(many, captions=many.with_suffix(".jsonl"), model=backbone, max_steps=1, head_epochs=0)
+    assert brief.predictions == result.predictions  # benchmarks/accuracy.py relies on this
 
 
 def test_labels_do_not_reach_the_default(clip, many, tmp_path):

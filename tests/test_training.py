@@ -21,7 +21,8 @@ def trainer(model, dataset, method=None, **arguments):
 
 def first_batch(trainer):
     rows = list(range(0, 40, 5))
-    return Batch(trainer.images.batch(rows), trainer.captions.batch(rows), torch.tensor(rows), torch.tensor(0.5))
+    with trainer.prepared():
+        return Batch(trainer.images.batch(rows), trainer.captions.batch(rows), torch.tensor(rows))
 
 
 def reached(loss, model):
@@ -109,7 +110,8 @@ def test_cached_steps_equal_uncached_ones(new_model, dataset, anchors):
         trainer(new_model(), dataset, DSSG(anchors=anchors), optimizer="sgd", learning_rate=1e-3, max_steps=3)
         for _ in range(2)
     ]
-    runs[0].images.embeddings(), runs[0].captions.embeddings()
+    with runs[0].prepared():
+        runs[0].images.embeddings(), runs[0].captions.embeddings()
     runs[0].images.load = runs[0].captions.load = None  # Only the cache is left to it.
     runs[1].images.batch, runs[1].captions.batch = runs[1].images.load, runs[1].captions.load
     runs[1].method.anchors.prompts = runs[1].model.tokenize_prompts()

@@ -72,7 +72,7 @@ def _read_rows(
     rows = []
     try:
         for cells in reader:
-            if len(cells) > len(header) and any(cell.strip() for cell in cells[width:]):
+            if any(cell.strip() for cell in cells[width:]):
                 raise csv.Error("more cells than the header has")
             record = dict(zip(header, cells, strict=False))
             row = tuple(_unescaped(record.get(column, "").strip()) for column in wanted)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 EXTENSIONS = frozenset(
     (".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 )
-MAX_PIXELS = 250_000_000
+
 
 Augmentation = Literal["none", "flip", "crop"]
 StoredImage = dict[str, Any]  # An undecoded cell of a `datasets.Image` column: "path" and "bytes".
@@ -32,8 +32,6 @@ def decode(image: StoredImage, size: int) -> Image.Image:
     content = _content(image)
     try:
         opened = Image.open(io.BytesIO(content))
-        if opened.width * opened.height > MAX_PIXELS:
-            raise UnreadableImage(f"more than {MAX_PIXELS:,} pixels")
         # JPEG can decode at a half, a quarter or an eighth. Three times the final size leaves no visible trace.
         opened.draft(None, (3 * size, 3 * size))
         ImageOps.exif_transpose(opened, in_place=True)

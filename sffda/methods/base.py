@@ -1,8 +1,8 @@
 """What a Trainer asks of an objective."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from sffda.models import SffdaForImageClassification
@@ -15,20 +15,17 @@ class Batch:
 
     Attributes:
         rows: The images' positions in the training set.
-        progress: The share of training that is done, as a scalar.
     """
 
     images: Tensor | Stem
     captions: Tensor | Stem
     rows: Tensor
-    progress: Tensor
 
 
 class Method(nn.Module):
     """An objective. It holds the model and any state that only training needs."""
 
     model: SffdaForImageClassification
-    citation: ClassVar[str] = ""
 
     def attach(self, model: SffdaForImageClassification) -> None:
         """Take the model, once its stems are frozen and before the first step."""
@@ -42,8 +39,12 @@ class Method(nn.Module):
         """Update state that has no gradient."""
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Named, weighted losses. Their sum is minimised."""
+        """Named, weighted losses. They are recorded as they are, so that a curve shows learning and no schedule."""
         raise NotImplementedError
+
+    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+        """What is minimised, when the share `progress` of training is done."""
+        return torch.stack(list(terms.values())).sum()
 
     def finalize(self) -> "Method | None":
         """Leave the model ready for use. A returned method goes on to train the heads, on final embeddings."""

@@ -14,12 +14,11 @@ CODE_TEMPERATURE = 0.07  # The authors' code fixes the contrastive temperature; 
 
 
 class DSSG(Method):
-    """The objective of Eq. 10. The keywords are the fields of `DSSGConfig`."""
+    """The objective of Eq. 10. The keywords are the fields of `DSSGConfig`.
 
-    citation = (
-        "Dual-Stream Semantic Guidance with Prototype Anchor Calibration "
-        "for Source-Fully-Free Adaptation of Vision-Language Models"
-    )
+    From "Dual-Stream Semantic Guidance with Prototype Anchor Calibration for Source-Fully-Free Adaptation of
+    Vision-Language Models".
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -43,7 +42,7 @@ class DSSG(Method):
         temperature = CODE_TEMPERATURE if self.config.loss_form == "code" else self.model.temperature
         contrastive = self.config.contrastive_weight * losses.contrastive_loss(images, captions, temperature)
         teacher = self.teacher(images, batch.rows)
-        return {"contrastive": contrastive, **self.student_losses(images, captions, teacher, batch.progress)}
+        return {"contrastive": contrastive, **self.student_losses(images, captions, teacher)}
 
     def teacher(self, images: Tensor, rows: Tensor) -> Tensor:
         """The [B, K] logits of the dynamic teacher (Eq. 6 and 13)."""
@@ -53,16 +52,19 @@ class DSSG(Method):
         """The teacher once the towers have stopped."""
         return self.model.image_head(images)
 
-    def student_losses(self, images: Tensor, captions: Tensor, teacher: Tensor, progress: Tensor) -> dict[str, Tensor]:
+    def student_losses(self, images: Tensor, captions: Tensor, teacher: Tensor) -> dict[str, Tensor]:
         """Eq. 8 and 9, with their weights."""
         config, form = self.config, self.config.loss_form
         student = self.model.student_head(images, captions)
         self_training = losses.self_training_loss(student, teacher, config.confidence_threshold, form)
-        ramp = losses.distillation_ramp(progress) if form == "code" else 1.0
         return {
             "self_training": config.self_training_weight * self_training,
-            "distillation": config.distillation_weight * ramp * losses.cmkd_loss(student, teacher, form=form),
+            "distillation": config.distillation_weight * losses.cmkd_loss(student, teacher, form=form),
         }
+
+    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+        ramp = losses.distillation_ramp(progress) if self.config.loss_form == "code" else 1.0
+        return super().objective(terms | {"distillation": ramp * terms["distillation"]}, progress)
 
     def finalize(self) -> Method:
         super().finalize()
@@ -84,4 +86,7 @@ class StudentAlone(Method):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(batch.images, Tensor) and isinstance(batch.captions, Tensor)
         images, captions = (part.to(self.model.device, non_blocking=True) for part in (batch.images, batch.captions))
-        return self.dssg.student_losses(images, captions, self.dssg.final_teacher(images, batch.rows), batch.progress)
+        return self.dssg.student_losses(images, captions, self.dssg.final_teacher(images, batch.rows))
+
+    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+        return self.dssg.objective(terms, progress)

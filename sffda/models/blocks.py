@@ -8,12 +8,14 @@ from torch import Tensor
 
 from .kernels import Stock, attention, compute_dtype, feed_forward, linear
 
+Affine = tuple[Tensor, Tensor]  # a weight and a bias
+
 
 class Grid:
     """Sequences in which every token sees every other. `pooled` is the position that becomes the embedding."""
 
     causal = False
-    visible: Tensor | None = None
+    padding: Tensor | None = None  # [B, 1, L]: the positions that the pooled token does not see
 
     def __init__(self, pooled: int = 0) -> None:
         self.pooled = pooled
@@ -27,8 +29,8 @@ class Grid:
         return tokens
 
     def pick(self, tokens: Tensor) -> Tensor:
-        """The pooled token of each sequence, as [B, 1, w]."""
-        return tokens[:, self.pooled, None]
+        """The pooled token of each sequence, as [B, w]."""
+        return tokens[:, self.pooled]
 
 
 class PrefixTree(Grid):
@@ -51,7 +53,7 @@ class PrefixTree(Grid):
             paths.append(path + [node] * (length - len(path)))
         self.firsts = torch.tensor(firsts).to(device, non_blocking=True)
         self.paths = torch.tensor(paths).to(device, non_blocking=True)
-        self.visible = (torch.arange(length) <= ends[:, None, None, None]).to(device, non_blocking=True)
+        self.padding = (torch.arange(length) > ends[:, None, None]).to(device, non_blocking=True)
 
     def pack(self, hidden: Tensor) -> Tensor:
         return hidden[:, : self.paths.shape[1]].flatten(0, 1).index_select(0, self.firsts)
@@ -62,34 +64,45 @@ class PrefixTree(Grid):
         return precise.index_select(0, self.paths.flatten()).unflatten(0, self.paths.shape)
 
     def pick(self, tokens: Tensor) -> Tensor:
-        return tokens.index_select(0, self.paths[:, -1])[:, None]
+        return tokens.index_select(0, self.paths[:, -1])
 
 
 def run_block(block: Stock, hidden: Tensor, grid: Grid) -> Tensor:
     """One block, for all of the grid's packed tokens."""
-    layer, normed = block.self_attn, _normed(block, hidden)
-    query, key, value = (grid.unpack(linear(part, normed)) for part in (layer.q_proj, layer.k_proj, layer.v_proj))
-    return _finish(block, hidden, grid.pack(_attend(layer, query, key, value, causal=grid.causal)))
+    layer = block.self_attn
+    normed = block.layer_norm1(hidden).to(compute_dtype(hidden))  # cast once for three products
+    query, key, value = (
+        grid.unpack(linear(part, normed)).unflatten(-1, (layer.num_heads, -1)).transpose(1, 2)
+        for part in (layer.q_proj, layer.k_proj, layer.v_proj)
+    )
+    context = attention(query, key, value, layer.dropout if layer.training else 0.0, grid.causal)
+    return _finish(block, hidden, grid.pack(context.transpose(1, 2).flatten(2)))
 
 
 def run_last_block(block: Stock, hidden: Tensor, grid: Grid) -> Tensor:
     """One block, for the pooled tokens alone: [B, w]."""
-    layer, normed = block.self_attn, _normed(block, hidden)
-    key, value = (grid.unpack(linear(part, normed)) for part in (layer.k_proj, layer.v_proj))
-    context = _attend(layer, linear(layer.q_proj, grid.pick(normed)), key, value, visible=grid.visible)
-    return _finish(block, grid.pick(hidden), context)[:, 0]
+    layer, normed = block.self_attn, block.layer_norm1(hidden)
+    query = linear(layer.q_proj, grid.pick(normed)).unflatten(-1, (layer.num_heads, -1))
+    to_key, to_value = ((part.weight, part.bias) for part in (layer.k_proj, layer.v_proj))
+    return _finish(block, grid.pick(hidden), attend_once(query, grid.unpack(normed), to_key, to_value, grid.padding))
 
 
-def _normed(block: Stock, hidden: Tensor) -> Tensor:
-    return block.layer_norm1(hidden).to(compute_dtype(hidden))  # cast once for three products
-
-
-def _attend(
-    layer: Stock, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None, causal: bool = False
+def attend_once(
+    query: Tensor, tokens: Tensor, to_key: Affine, to_value: Affine, masked: Tensor | None = None
 ) -> Tensor:
-    query, key, value = (part.unflatten(-1, (layer.num_heads, -1)).transpose(1, 2) for part in (query, key, value))
-    dropout = layer.dropout if layer.training else 0.0
-    return attention(query, key, value, visible, dropout, causal).transpose(1, 2).flatten(2)
+    """Attention from one [B, heads, w / heads] query to [B, L, w] tokens, without making their keys or values.
+
+    The key projection is applied to the query, and the value projection to the tokens' weighted mean.
+    """
+    heads, size = query.shape[1:]
+    (key_weight, key_bias), (value_weight, value_bias) = to_key, to_value
+    query, tokens = query * size**-0.5, tokens.to(compute_dtype(tokens))
+    scores = torch.einsum("bhe,hew->bhw", query, key_weight.view(heads, size, -1)) @ tokens.transpose(1, 2)
+    scores = scores + (query * key_bias.view(heads, size)).sum(dim=-1, keepdim=True)
+    if masked is not None:
+        scores = scores.masked_fill(masked, -torch.inf)
+    means = scores.softmax(dim=-1) @ tokens
+    return torch.einsum("bhw,hew->bhe", means, value_weight.view(heads, size, -1)).flatten(1) + value_bias
 
 
 def _finish(block: Stock, hidden: Tensor, context: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ _FUSED_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 
 def compute_dtype(inputs: Tensor) -> torch.dtype:
     device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casting else inputs.dtype
 
 
 def linear(layer: Stock, inputs: Tensor) -> Tensor:
@@ -28,36 +29,37 @@ def linear(layer: Stock, inputs: Tensor) -> Tensor:
 
 def feed_forward(mlp: Stock, inputs: Tensor) -> Tensor:
     """`mlp(inputs)`."""
-    activation, first = mlp.config.hidden_act, mlp.fc1
-    if not _suits_onednn(first, inputs):
+    activation, first, second = mlp.config.hidden_act, mlp.fc1, mlp.fc2
+    if not (_suits_onednn(first, inputs) and _suits_onednn(second, inputs)):
         return mlp(inputs)
+    inputs = inputs.to(compute_dtype(inputs))
+    if activation == "quick_gelu" and _rows(inputs) > first.out_features:
+        # It is silu(1.702 x) / 1.702, and here the weights are smaller than what they would scale.
+        hidden = F.silu(_Linear.apply(inputs, 1.702 * first.weight, 1.702 * first.bias))
+        return _Linear.apply(hidden, second.weight / 1.702, second.bias)
     if activation in _FUSED_GELUS and not torch.is_grad_enabled():
-        hidden = _product(inputs.to(compute_dtype(inputs)), first.weight, first.bias, gelu=_FUSED_GELUS[activation])
-        return linear(mlp.fc2, hidden)
-    hidden = linear(first, inputs)
-    if activation == "gelu_pytorch_tanh":  # torch's tanh is slow, and (1 + tanh u) / 2 is sigmoid 2u.
-        slope = 2 * (2 / torch.pi) ** 0.5
-        hidden = hidden * torch.sigmoid(
-            hidden * torch.addcmul(torch.tensor(slope), hidden, hidden, value=0.044715 * slope)
-        )
-    elif activation == "quick_gelu":
-        hidden = F.silu(1.702 * hidden) / 1.702
-    else:
-        hidden = mlp.activation_fn(hidden)
-    return linear(mlp.fc2, hidden)
+        return linear(second, _product(inputs, first.weight, first.bias, gelu=_FUSED_GELUS[activation]))
+    function = _tanh_gelu if activation == "gelu_pytorch_tanh" else mlp.activation_fn
+    return linear(second, function(linear(first, inputs)))
 
 
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: float, causal: bool
-) -> Tensor:
-    """`scaled_dot_product_attention`. Written out, it is three times faster in bf16 on a CPU."""
+def _tanh_gelu(inputs: Tensor) -> Tensor:
+    """torch's tanh is slow, and (1 + tanh u) / 2 is sigmoid 2u."""
+    slope = 2 * (2 / torch.pi) ** 0.5
+    return inputs * torch.sigmoid(inputs * torch.addcmul(torch.tensor(slope), inputs, inputs, value=0.044715 * slope))
+
+
+def _rows(inputs: Tensor) -> int:
+    return inputs.numel() // inputs.shape[-1]
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool) -> Tensor:
+    """`scaled_dot_product_attention`. Written out, it is up to three times faster in bf16 on a CPU."""
     if query.device.type != "cpu" or compute_dtype(query) != torch.bfloat16:
-        return F.scaled_dot_product_attention(query, key, value, visible, dropout, causal)
-    scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=causal)
+    scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().transpose(-1, -2)
     if causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
     return F.dropout(scores.softmax(dim=-1), dropout) @ value
 
 
@@ -72,8 +74,7 @@ def _suits_onednn(layer: Stock, inputs: Tensor) -> bool:
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str | None = None) -> Tensor:
     """`F.linear` by oneDNN, which beats torch's default on AMD, and anywhere once the weight is in its layout."""
-    rows = inputs.numel() // inputs.shape[-1]
-    weight = weight.to(inputs.dtype).contiguous()
+    rows, weight = _rows(inputs), weight.to(inputs.dtype)
     if rows >= _ROWS_THAT_REPAY_PACKING:
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     bias = None if bias is None else bias.to(inputs.dtype)
@@ -92,9 +93,15 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
         for_inputs, for_weight, for_bias = context.needs_input_grad
-        rows = gradient.flatten(0, -2)
+        rows, inputs = gradient.flatten(0, -2), inputs.flatten(0, -2)
         return (
             _product(gradient, weight.T) if for_inputs else None,
-            rows.T @ inputs.flatten(0, -2) if for_weight else None,
+            _weight_gradient(rows, inputs) if for_weight else None,
             rows.sum(dim=0) if for_bias else None,
         )
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """Over many rows, the product is faster with the wider matrix on the left."""
+    swap = inputs.shape[1] > gradient.shape[1] and len(inputs) > inputs.shape[1]
+    return (inputs.T @ gradient).T if swap else gradient.T @ inputs

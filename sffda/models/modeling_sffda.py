@@ -16,6 +16,7 @@ from .heads import ImageHead, StudentHead
 from .prompts import DEFAULT_TEMPLATE, fill_templates, spoken
 from .towers import FAMILIES, Stem
 
+_NO_HUB_CODE = {"use_kernels": False}  # Left unset, transformers may fetch compiled kernels and run them.
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -63,7 +64,7 @@ class SffdaForImageClassification(PreTrainedModel):
         if vlm_config.model_type not in FAMILIES:
             raise ValueError(f"{backbone} is a {vlm_config.model_type!r} model. Choose a CLIP or SigLIP checkpoint.")
         # An update of 3e-6 would vanish in half-precision weights.
-        vlm = AutoModel.from_pretrained(backbone, config=vlm_config, dtype=torch.float32, **hub_options)
+        vlm = AutoModel.from_pretrained(backbone, config=vlm_config, dtype=torch.float32, **_NO_HUB_CODE, **hub_options)
         vlm.config.name_or_path = ""  # It may be a local path, which a saved config would publish.
         templates = [template] if isinstance(template, str) else template
         prompts = class_prompts or [fill_templates([spoken(name)], templates) for name in class_names]
@@ -81,7 +82,7 @@ class SffdaForImageClassification(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **_NO_HUB_CODE | kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         model._load_processors(
             pretrained_model_name_or_path, {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}

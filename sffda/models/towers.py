@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .blocks import Grid, PrefixTree, run_block, run_last_block
+from .blocks import Grid, PrefixTree, attend_once, run_block, run_last_block
 from .kernels import Stock
 
 
@@ -162,17 +162,15 @@ class SiglipVision(Tower):
         return Grid()
 
     def _pool(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
-        """Attention pooling. It has one query, so the key and value weights are applied to that and to the
-        weighted mean, not to each patch. The keys' bias moves all scores alike and drops out."""
+        """Attention pooling, from one learned query to all patches."""
         patches = self.transformer.post_layernorm(self._run(blocks, hidden, grid))
         head = self.transformer.head
-        heads, width = head.attention.num_heads, patches.shape[-1]
-        to_query, to_key, to_value = head.attention.in_proj_weight.view(3, heads, -1, width)
-        query_bias, _, value_bias = head.attention.in_proj_bias.view(3, heads, -1)
-        query = (to_query @ head.probe.flatten() + query_bias) * (width // heads) ** -0.5
-        scores = patches @ torch.einsum("he,hew->wh", query, to_key)
-        means = scores.float().softmax(dim=1).transpose(1, 2).to(patches.dtype) @ patches
-        pooled = head.attention.out_proj((torch.einsum("bhw,hew->bhe", means, to_value) + value_bias).flatten(1))
+        attention = head.attention
+        to_query, to_key, to_value = zip(
+            attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3), strict=True
+        )
+        query = F.linear(head.probe, *to_query).view(1, attention.num_heads, -1)
+        pooled = attention.out_proj(attend_once(query, patches, to_key, to_value))
         return pooled + head.mlp(head.layernorm(pooled))
 
 

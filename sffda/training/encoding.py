@@ -9,12 +9,12 @@ from torch import Tensor
 from sffda.data.target import Target
 from sffda.errors import UserError
 from sffda.models import SffdaForImageClassification
-from sffda.training.hardware import exact
+from sffda.training.hardware import configured
 from sffda.training.streams import ImageStream, TextStream
 
 log = logging.getLogger(__name__)
 
-ROUNDING_REACH = 1.5e-3  # twice the deviation of a bf16 embedding from its fp32 twin, across a border
+ROUNDING_ERROR = 0.042  # a generous distance between a bf16 embedding and its fp32 twin; 0.012 is usual
 
 
 def settled(model: SffdaForImageClassification, images: ImageStream) -> Tensor:
@@ -24,9 +24,10 @@ def settled(model: SffdaForImageClassification, images: ImageStream) -> Tensor:
         return embeddings
     logits, classes = head(embeddings.to(model.device)).topk(2)
     normals = (head.weight[classes[:, 0]] - head.weight[classes[:, 1]]) / head.temperature
-    close = (logits[:, 0] - logits[:, 1] < ROUNDING_REACH * normals.norm(dim=1)).nonzero().flatten().tolist()
+    reach = ROUNDING_ERROR * normals.square().mean(dim=1).sqrt()  # The error is spread over all directions.
+    close = (logits[:, 0] - logits[:, 1] < reach).nonzero().flatten().tolist()
     if close:
-        with exact(tower):
+        with configured(tower, torch.float32):
             embeddings[close] = ImageStream(model, images.images.select(close)).embeddings("Checking close calls")
     return embeddings
 

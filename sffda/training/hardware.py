@@ -32,32 +32,23 @@ def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
     return "bf16" if native else "fp32"
 
 
-def place(model: SffdaForImageClassification, precision: Precision = "auto") -> str:
-    """Move the model to this process's device, set its towers' precision, and return that."""
+@contextmanager
+def placed(model: SffdaForImageClassification, precision: Precision = "auto") -> Iterator[str]:
+    """Move the model to this process's device, and set its towers' precision for a while. Yields that precision."""
     state = PartialState()
     if state.num_processes > 1:
         raise UserError("sffda runs in one process. Launch it with --num_processes 1.")
     chosen = choose_precision(state.device, precision)
     model.to(state.device, torch.float32)
-    model.vision.dtype = model.text.dtype = DTYPES[chosen]
-    return chosen
+    with configured(model.vision, DTYPES[chosen]), configured(model.text, DTYPES[chosen]):
+        yield chosen
 
 
 @contextmanager
-def placed(model: SffdaForImageClassification, precision: Precision = "auto") -> Iterator[str]:
-    """`place` the model for a while. Afterwards it computes as a freshly loaded one does."""
-    try:
-        yield place(model, precision)
-    finally:
-        for tower in (model.vision, model.text):
-            tower.split, tower.dtype = None, torch.float32
-
-
-@contextmanager
-def exact(tower: Tower) -> Iterator[None]:
-    """Compute in fp32 for a while, and store no activations."""
+def configured(tower: Tower, dtype: torch.dtype) -> Iterator[None]:
+    """Give a tower a precision and no stem. Afterwards it has the precision and the split that it had before."""
     before = tower.split, tower.dtype
-    tower.split, tower.dtype = None, torch.float32
+    tower.split, tower.dtype = None, dtype
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from sffda import __version__
 from sffda.errors import UserError
 
 DEFAULT_LIMIT_GB = 10.0
@@ -21,7 +22,7 @@ KINDS = ("activations", "embeddings")  # in the order in which they are dropped
 
 def fingerprint(modules: Iterable[nn.Module], *settings: object) -> str:
     """A hash of weights, and of whatever else decides their output."""
-    state = xxhash.xxh3_128(repr(settings).encode())
+    state = xxhash.xxh3_128(repr((__version__, settings)).encode())
     for module in modules:
         for parameter in module.parameters():
             state.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
@@ -62,25 +63,27 @@ class Store:
             self.limit = float(os.environ.get("SFFDA_CACHE_GB") or DEFAULT_LIMIT_GB) * 1e9
         except ValueError:
             raise UserError("SFFDA_CACHE_GB is not a number. Set it to a size in gigabytes, such as 10.") from None
-        self.root.mkdir(parents=True, exist_ok=True)
-        for kind in KINDS:
-            (self.root / kind).mkdir(mode=0o700, exist_ok=True)  # Activations reveal their images.
+        try:
+            for kind in KINDS:
+                (self.root / kind).mkdir(mode=0o700, parents=True, exist_ok=True)  # Activations reveal their images.
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.root}: {error.strerror}. Point SFFDA_CACHE elsewhere.") from None
 
     def shelf(self, kind: str, fingerprint: str) -> Shelf:
         return Shelf(self.root / kind / fingerprint)
 
     def size(self) -> int:
-        return sum(stat.st_size for kind in KINDS for _, stat in self._files(kind))
+        return sum(size for kind in KINDS for _, size, _ in self._files(kind))
 
     def trim(self) -> None:
         """Meet the limit. Activations go first: they are a hundred times larger, and took no longer to compute."""
-        files = [file for kind in KINDS for file in sorted(self._files(kind), key=lambda file: file[1].st_mtime)]
-        excess = sum(stat.st_size for _, stat in files) - self.limit
-        for path, stat in files:
+        files = [file for kind in KINDS for file in sorted(self._files(kind))]
+        excess = sum(size for _, size, _ in files) - self.limit
+        for _, size, path in files:
             if excess <= 0:
                 break
-            path.unlink(missing_ok=True)
-            excess -= stat.st_size
+            Path(path).unlink(missing_ok=True)
+            excess -= size
 
     @contextmanager
     def trimmed(self) -> Iterator[None]:
@@ -96,9 +99,9 @@ class Store:
         for kind in KINDS:
             shutil.rmtree(self.root / kind)
 
-    def _files(self, kind: str) -> list[tuple[Path, os.stat_result]]:
-        files = []
-        for path in (self.root / kind).glob("*/*"):
-            with suppress(FileNotFoundError):  # Another run may be trimming too.
-                files.append((path, path.stat()))
-        return files
+    def _files(self, kind: str) -> Iterator[tuple[float, int, str]]:
+        """The time of last use, the size and the path of each file."""
+        for shelf in (self.root / kind).glob("*/"):
+            for file in os.scandir(shelf):
+                with suppress(FileNotFoundError):  # Another run may be trimming too.
+                    yield file.stat().st_mtime, file.stat().st_size, file.path

@@ -152,9 +152,18 @@ class ImageStream(Stream):
                 image = decode(stored, self.size)
             except UnreadableImage as error:
                 self.unreadable[self.keys[row]] = str(error)
-                return torch.zeros(3, self.size, self.size)
+                return torch.zeros(3, self.size, self.size, dtype=torch.uint8)
             image = augment(image, augmentation, self.size, random.Random(f"{seed} {row}"))
-            return self.processor(image, return_tensors="pt").pixel_values[0]
+            return self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt").pixel_values[0]
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return self._pinned(torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"]))))
+            pixels = torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"])))
+        # The processor's arithmetic is slow and holds the GIL, so it is done here for the whole batch.
+        processor, pixels = self.processor, self._pinned(pixels).to(self.tower.device, non_blocking=True).float()
+        if processor.do_rescale:
+            pixels *= processor.rescale_factor
+        if processor.do_normalize:
+            moments = torch.tensor([processor.image_mean, processor.image_std]).view(2, -1, 1, 1)
+            mean, deviation = moments.to(pixels.device, non_blocking=True)
+            pixels.sub_(mean).div_(deviation)
+        return pixels

@@ -1,6 +1,7 @@
 """The one training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +18,7 @@ from sffda.models import SffdaForImageClassification
 from sffda.models.towers import Stem
 from sffda.training.arguments import TrainingArguments
 from sffda.training.freezing import split_towers, tower_parameters
-from sffda.training.hardware import compiled, place
+from sffda.training.hardware import compiled, placed
 from sffda.training.progress import progress_bar
 from sffda.training.streams import ImageStream, TextStream, prefetched
 
@@ -74,28 +75,38 @@ class Trainer:
             raise UserError(f"Training needs two or more images with a caption and has {len(self.rows)}. Add captions.")
 
         self.accelerator = Accelerator(mixed_precision="no")  # The towers cast for themselves; losses stay in fp32.
-        place(model, self.args.precision)
-        split_towers(model, self.args)
-        self.images = ImageStream(model, train_dataset.select(self.rows))
-        self.captions = TextStream(model, [captions[row] for row in self.rows])
-        set_seed(self.args.seed)
-        method.attach(model)
+        with self.prepared():
+            self.images = ImageStream(model, train_dataset.select(self.rows))
+            self.captions = TextStream(model, [captions[row] for row in self.rows])
+            set_seed(self.args.seed)
+            method.attach(model)
         method.to(self.accelerator.device)
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """The towers' split and precision for training. Outside this, the model computes as a reloaded one does."""
+        with placed(self.model, self.args.precision):
+            split_towers(self.model, self.args)
+            yield
 
     def train(self) -> list[dict[str, float]]:
         """Train, and return each step's losses."""
-        args = self.args
+        args, vision = self.args, self.model.vision
         assert args.epochs
         schedule = Schedule(len(self.rows), args.epochs, args, args.max_steps)
-        vision = self.model.vision
-        with compiled(vision, args.compile, schedule.steps * len(vision.blocks[vision.split :])):
+        with self.prepared(), compiled(vision, args.compile, schedule.steps * len(vision.blocks[vision.split :])):
             history = self.fit(self.method, tower_parameters(self.model), self._tower_inputs, schedule, "Training")
-        heads = self.method.finalize()
-        if heads and args.head_epochs:
-            images, captions = self.images.embeddings(), self.captions.embeddings()
-            schedule = Schedule(len(self.rows), args.head_epochs, args)
-            self.fit(heads, [], lambda _, rows: (images[rows], captions[rows]), schedule, "Training the head")
+        self.finish()
         return history
+
+    def finish(self) -> None:
+        """Finalise the method, and let it train its heads on the towers as they are. `train` ends with this."""
+        with self.prepared():
+            heads = self.method.finalize()
+            if heads and self.args.head_epochs:
+                images, captions = self.images.embeddings(), self.captions.embeddings()
+                schedule = Schedule(len(self.rows), self.args.head_epochs, self.args)
+                self.fit(heads, [], lambda _, rows: (images[rows], captions[rows]), schedule, "Training the head")
 
     def fit(
         self, method: Method, towers: list[nn.Parameter], inputs: Inputs, schedule: Schedule, title: str
@@ -111,30 +122,27 @@ class Trainer:
         ]
         scaler = torch.amp.GradScaler(device.type, enabled=self.model.vision.dtype == torch.float16)
         prepared = self.accelerator.prepare_model(method)
-        progress = torch.arange(schedule.steps, device=device) / schedule.steps
 
         history: list[dict[str, float]] = []
         with progress_bar(title, schedule.steps, "step") as bar:
             for epoch in range(schedule.epochs):
-                batches, recorded = schedule.batches(epoch), []
-                loaded = prefetched(partial(inputs, epoch), batches, device)
+                if not (batches := schedule.batches(epoch)):
+                    break
+                recorded, loaded = [], prefetched(partial(inputs, epoch), batches, device)
                 for step, (rows, (images, captions)) in enumerate(zip(batches, loaded, strict=True), len(history)):
                     method.before_step(step, schedule.steps_per_epoch)
-                    losses = prepared(
-                        Batch(images, captions, torch.tensor(rows).to(device, non_blocking=True), progress[step])
-                    )
-                    stacked = torch.stack(list(losses.values()))
-                    self.accelerator.backward(scaler.scale(stacked.sum()))
+                    losses = prepared(Batch(images, captions, torch.tensor(rows).to(device, non_blocking=True)))
+                    self.accelerator.backward(scaler.scale(method.objective(losses, step / schedule.steps)))
                     for optimizer, decay in zip(optimizers, decays, strict=True):
                         scaler.step(optimizer)
                         optimizer.zero_grad()
                         decay.step()
                     scaler.update()
-                    recorded.append(stacked.detach())
+                    recorded.append(torch.stack(list(losses.values())).detach())
                     bar.update()
-                if recorded:  # Losses are read once an epoch, because reading stalls a GPU.
-                    history += [dict(zip(losses, step, strict=True)) for step in self._checked(torch.stack(recorded))]
-                    bar.set_postfix(loss=f"{torch.stack(recorded).sum(dim=1).mean():.3f}", refresh=False)
+                values = self._checked(torch.stack(recorded))  # once an epoch, because reading stalls a GPU
+                history += [dict(zip(losses, step, strict=True)) for step in values]
+                bar.set_postfix(loss=f"{sum(map(sum, values)) / len(values):.3f}", refresh=False)
         method.requires_grad_(True).eval()
         return history
 

@@ -1,0 +1,59 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sffda
+from tests.shapes import SHAPES
+
+PACKAGE = Path(sffda.__file__).parent
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    {"__init__", "errors", "options"},
+    {"models", "losses", "data"},
+    {"methods"},
+    {"training", "analysis", "hub"},
+    {"settings"},
+    {"policy"},
+    {"prediction", "evaluation", "result", "adaptation"},
+    {"cli", "__main__"},
+]
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_imports_run_one_way(path):
+    home = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    used = {name[1] for name in imports(path) if name[0] == "sffda" and name[1:]}
+    assert [name for name in used if LEVELS.get(name, 0) > LEVELS[home]] == []
+    if home == "models":
+        assert {name[0] for name in imports(path)} <= {"torch", "transformers", *sys.stdlib_module_names}
+
+
+WITHOUT_US = """
+import sys
+sys.modules["sffda"] = None
+from transformers import pipeline
+best = pipeline("image-classification", model=sys.argv[1], trust_remote_code=True)(sys.argv[2])[0]
+print(best["label"], best["score"])
+"""
+
+
+def test_a_checkpoint_classifies_where_sffda_is_not_installed(backbone, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    sffda.adapt(photos, model=backbone, classes=SHAPES, output=tmp_path / "out")
+    image = photos / "cross/001.png"
+    done = subprocess.run([sys.executable, "-c", WITHOUT_US, tmp_path / "out", image], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (label, score), (expected,) = done.stdout.split(), sffda.predict(tmp_path / "out", image)
+    assert (label, float(score)) == (expected["label"], pytest.approx(expected["score"], abs=1e-3))
