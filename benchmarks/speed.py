@@ -126,10 +126,10 @@ def predict():
 
 
 def python():
-    for count in (1, 32):
-        theirs = job("loaded_call", "stock", backbone("siglip"), images(33), count)
+    for count in (1, 16):
+        theirs = job("loaded_call", "stock", backbone("siglip"), images(17), count)
         for interface, name in (("api", "`sffda.predict`"), ("pipeline", "our checkpoint in a pipeline")):
-            ours = job("loaded_call", interface, adapted(), images(33), count)
+            ours = job("loaded_call", interface, adapted(), images(17), count)
             report(f"{name}, loaded, {count} images", ours, "the zero-shot pipeline", theirs, count * IMAGE_OPERATIONS)
 
 

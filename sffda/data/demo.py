@@ -19,9 +19,10 @@ def digits() -> tuple[list[Image.Image], list[int]]:
     from sklearn.datasets import load_digits  # slow to import
 
     data = load_digits()
-    scans = [Image.fromarray(np.round(255 - ink * 255 / 16).astype(np.uint8)) for ink in data.images[:SIZE]]
+    rows = np.linspace(0, len(data.target) - 1, SIZE).astype(int)  # The file is in order of writer.
+    scans = [Image.fromarray(np.round(255 - ink * 255 / 16).astype(np.uint8)) for ink in data.images[rows]]
     images = [ImageOps.expand(scan, 4, fill=255).resize((224, 224), Image.Resampling.BICUBIC) for scan in scans]
-    return images, data.target[:SIZE].tolist()
+    return images, data.target[rows].tolist()
 
 
 def demo_dataset() -> datasets.Dataset:
