@@ -43,7 +43,7 @@ def captions(name):
 
 def accuracy(pairs):
     """Of (file name, label), against the folders."""
-    return 100 * mean(name.partition("/")[0] == label for name, label in pairs)
+    return 100.0 * mean(name.partition("/")[0] == label for name, label in pairs)
 
 
 @dataclass(frozen=True)

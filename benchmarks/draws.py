@@ -165,6 +165,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("--also", nargs=2, action="append", default=[], metavar=("FOLDER", "TEMPLATE"))
-    parser.add_argument("--seed", type=int, default=2027)
+    parser.add_argument("--seed", type=int, default=2028)
     prepare_process()
     main(**vars(parser.parse_args()))

@@ -256,3 +256,10 @@ def test_help_and_typing_errors_do_not_import_torch(arguments):
     done = subprocess.run([sys.executable, "-Ximporttime", "-m", "sffda", *arguments.split()], capture_output=True)
     assert b"sffda.cli" in done.stderr
     assert not re.search(rb"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_images_of_odd_shapes_and_modes_are_predicted(backbone, tmp_path):
+    for index, (mode, size) in enumerate([("L", (1, 1)), ("RGB", (3, 50)), ("RGBA", (50, 1)), ("1", (3, 3))]):
+        Image.new(mode, size, "white").save(tmp_path / f"{index}.png")
+    rows = sffda.predict(backbone, tmp_path, classes=SHAPES)
+    assert len(rows) == 4 and len({(row["label"], row["score"]) for row in rows}) == 1

@@ -28,7 +28,7 @@ def accuracy(logits, labels):
 
 
 def test_a_biased_teacher_is_corrected_on_a_complete_set():
-    images, labels, weight = domain([40] * CLASSES)
+    images, labels, weight = domain([100] * CLASSES)
     solution = solve(images, images @ weight.T)
     assert accuracy(images @ weight.T, labels) < 85
     assert accuracy(solution.logits, labels) > 97

@@ -1,4 +1,5 @@
 import re
+import shutil
 from math import ceil
 
 import datasets
@@ -145,8 +146,7 @@ def test_odd_sizes_train(new_model, dataset, count, steps):
 
 def test_a_half_precision_checkpoint_and_an_unsure_teacher_give_finite_weights(backbone, dataset, tmp_path):
     transformers.AutoModel.from_pretrained(backbone, dtype=torch.float16).save_pretrained(tmp_path)
-    for loader in (transformers.AutoTokenizer, transformers.AutoImageProcessor):
-        loader.from_pretrained(backbone).save_pretrained(tmp_path)
+    shutil.copytree(backbone, tmp_path, ignore=shutil.ignore_patterns("config.json", "model.*"), dirs_exist_ok=True)
     model = sffda.SffdaForImageClassification.from_backbone(tmp_path, shapes.SHAPES)
     trainer(model, dataset, DSSG(confidence_threshold=1)).train()
     assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in model.parameters())

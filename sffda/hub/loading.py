@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from accelerate import PartialState
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 
 from sffda.errors import UserError
 from sffda.models import SffdaForImageClassification
+from sffda.training.hardware import choose_device
 
 
 @contextmanager
@@ -35,7 +35,6 @@ def load_adapted(name: str | Path) -> SffdaForImageClassification:
 
 
 def load_backbone(name: str | Path, class_names: list[str], prompts: list[list[str]]) -> SffdaForImageClassification:
+    device = choose_device()
     with _explained(name):
-        return SffdaForImageClassification.from_backbone(
-            name, class_names, class_prompts=prompts, device=PartialState().device
-        )
+        return SffdaForImageClassification.from_backbone(name, class_names, class_prompts=prompts, device=device)

@@ -127,7 +127,7 @@ def _completeness(graph: Graph, teacher: Tensor, clustered: Tensor, propagated: 
         - 8 / classes  # Few classes look even by chance.
         + 0.3 * log(min(images / classes, 100))
     )
-    return 1 / (1 + exp(-6 * (evidence - 8.4)))
+    return 1 / (1 + exp(-2 * (evidence - 8.8)))
 
 
 def _evenness(logits: Tensor, masses: Tensor) -> float:

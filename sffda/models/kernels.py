@@ -16,7 +16,7 @@ _FUSED_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 
 def compute_dtype(inputs: Tensor) -> torch.dtype:
     device = inputs.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casting = not inputs.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casting else inputs.dtype
 
 

@@ -18,6 +18,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BLOCK_STEPS_THAT_REPAY_COMPILING = 30_000
 
 
+def choose_device() -> torch.device:
+    """The one that Accelerate gives this process."""
+    state = PartialState()
+    if state.num_processes > 1:
+        raise UserError("sffda runs in one process. Launch it with --num_processes 1.")
+    return state.device
+
+
 def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
     """`asked`, else that of `accelerate launch --mixed_precision`, else the fastest that the device has."""
     for choice in (asked, os.environ.get("ACCELERATE_MIXED_PRECISION")):
@@ -35,11 +43,9 @@ def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
 @contextmanager
 def placed(model: SffdaForImageClassification, precision: Precision = "auto") -> Iterator[str]:
     """Move the model to this process's device, and set its towers' precision for a while. Yields that precision."""
-    state = PartialState()
-    if state.num_processes > 1:
-        raise UserError("sffda runs in one process. Launch it with --num_processes 1.")
-    chosen = choose_precision(state.device, precision)
-    model.to(state.device, torch.float32)
+    device = choose_device()
+    chosen = choose_precision(device, precision)
+    model.to(device, torch.float32)
     with configured(model.vision, DTYPES[chosen]), configured(model.text, DTYPES[chosen]):
         yield chosen
 
