@@ -130,7 +130,13 @@ def python():
         theirs = job("loaded_call", "stock", backbone("siglip"), images(17), count)
         for interface, name in (("api", "`sffda.predict`"), ("pipeline", "our checkpoint in a pipeline")):
             ours = job("loaded_call", interface, adapted(), images(17), count)
-            report(f"{name}, loaded, {count} images", ours, "the zero-shot pipeline", theirs, count * IMAGE_OPERATIONS)
+            report(
+                f"{name}, loaded, {count} image{'s' * (count > 1)}",
+                ours,
+                "the zero-shot pipeline",
+                theirs,
+                count * IMAGE_OPERATIONS,
+            )
 
 
 @cache

@@ -48,8 +48,8 @@ sffda adapt --config run.yaml --output new-folder
 
 
 def plain(text: str) -> str:
-    """The user's text, with nothing left that Markdown or HTML would act on."""
-    return re.sub(r"[^\w ,']|_", lambda match: f"&#{ord(match[0])};", text)
+    """The user's text, with nothing left that Markdown or HTML would act on. Inside a word, _ + and - are inert."""
+    return re.sub(r"[^\w ,'+-]|(?<![^\W_])[_+-]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def model_card(config: SffdaConfig, method: str, metrics: dict[str, Any]) -> ModelCard:
