@@ -95,7 +95,7 @@ def _fit(
     if args:
         split_towers(model, args)
     stream = ImageStream(model, target.dataset.select(sample))
-    captions = [text for text in target.dataset.select(sample)["caption"][:] if text and args]
+    captions = [text for row in sample if args and (text := target.captions[row])]
     cost = estimate(model, stream, captions, args, len(others))
     log.info("Estimate on %s: %s.", model.device, cost)
     cost.require_disk(stream.store.root, settings.run.output)
@@ -129,7 +129,7 @@ def _judge(
 ) -> Result:
     target, names = target.select(classified.rows), model.class_names
     labels = target.labels(names)
-    zero_shot, *_, final = classified.heads.values()
+    zero_shot, final = classified.heads["zero-shot"], classified.final
     rows = zip(final.rows(target.file_names, names), zero_shot.labels.tolist(), strict=True)
     metrics = {
         "images": len(target),
