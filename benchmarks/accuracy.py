@@ -17,11 +17,16 @@ from statistics import mean
 from unittest.mock import patch
 
 import datasets
+import torch
 
 import sffda
 from sffda.cli.process import prepare_process
+from sffda.configs import packaged
 from sffda.data.files import read_csv
 from sffda.data.sources import load_target
+from sffda.errors import CollapseError
+from sffda.methods import METHODS
+from sffda.methods.dssg_config import DSSGConfig
 from sffda.settings import DEFAULT_MODEL
 
 SETS = ("dslr", "trashnet", "eurosat", "amazon")
@@ -82,9 +87,7 @@ def row(*cells):
 @cache
 def dssg_run(name, seed):
     """The first seed's run is also the one whose cost is reported."""
-    first = seed == SEEDS[0]
-    card = f"{name}-dssg-pac" if first else None
-    return adapt(name, method="dssg-pac", captions=captions(name), seed=seed, reload=True, cold=first, card=card)
+    return adapt(name, method="dssg-pac", captions=captions(name), seed=seed, reload=True, cold=seed == SEEDS[0])
 
 
 def dssg():
@@ -106,12 +109,53 @@ def full():
     row("loss", *(f"{sum(losses.values()):.3f}" for losses in history))
 
 
+def lora():
+    """DSSG-PAC with adapters in place of the tail."""
+    header(
+        "set", "zero-shot", "student", "image-only, after reloading", "largest change of a logit on reloading", "time"
+    )
+    with tempfile.TemporaryDirectory() as out:
+        options = {"captions": captions("trashnet"), "method": "dssg-pac", "train": "lora", "output": out}
+        result, pixels = sffda.adapt(ROOT / "trashnet", **options), torch.randn(8, 3, 224, 224)
+        loaded = sffda.SffdaForImageClassification.from_pretrained(out)
+        with torch.no_grad():
+            change = (loaded(pixels).logits - result.model(pixels).logits).abs().max()
+        heads = result.metrics["heads"] | sffda.evaluate(out, ROOT / "trashnet")["heads"]
+    scores = (heads[name]["accuracy"] for name in ("zero-shot", "student", "image-only"))
+    row("trashnet", *scores, f"{change:g}", f"{result.metrics['seconds']:.0f} s")
+
+
+def variants():
+    """Every variant of DSSG, and the ablations of its Table V, on trashnet with the first seed."""
+    header("method", "student", "image-only")
+    ablations = [name for name in packaged() if name.startswith("ablations/without-")]
+    for name in (*(name for name, entry in METHODS.items() if entry.options is DSSGConfig), *ablations):
+        try:
+            metrics = adapt(
+                "trashnet", captions=captions("trashnet"), **{"config" if "/" in name else "method": name}
+            ).metrics
+        except CollapseError:
+            row(name, "collapsed", "collapsed")
+            continue
+        heads = metrics["heads"] | metrics["left_out"]
+        student = f"{heads['student']['accuracy']:.1f}{' (left out)' if metrics['left_out'] else ''}"
+        row(name, student, heads["image-only"]["accuracy"])
+
+
+def cards():
+    """The default with captions, whole, on each set."""
+    header("set", "each head's accuracy")
+    for name in SETS:
+        heads = adapt(name, captions=captions(name), card=name).metrics["heads"]
+        row(name, ", ".join(f"{head} {scores['accuracy']:.1f}" for head, scores in heads.items()))
+
+
 def cost():
     """From reading DATA to the last prediction, with the model's loading and an empty cache."""
     header("set", "zero-shot", "no captions", "DSSG-PAC", "with captions", "its image-only, student, transductive")
     for name in SETS[:2]:
         runs = [adapt(name, cold=True, method="zero-shot"), adapt(name, cold=True), dssg_run(name, SEEDS[0])]
-        runs.append(adapt(name, cold=True, captions=captions(name), card=name))
+        runs.append(adapt(name, cold=True, captions=captions(name)))
         first, *others = (run.metrics["seconds"] for run in runs)
         heads = ", ".join(f"{head['accuracy']:.1f}" for head in list(runs[-1].metrics["heads"].values())[1:])
         row(name, f"{first:.0f} s", *(f"{seconds:.0f} s ({seconds / first:.2f}x)" for seconds in others), heads)
@@ -164,11 +208,11 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, dssg, full, default, cuts, precision)}
+    parts = {part.__name__: part for part in (cost, dssg, lora, variants, full, default, cuts, precision, cards)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--cards", type=Path, help="a folder for the model cards of the runs with captions")
+    parser.add_argument("--cards", type=Path, help="a folder for the model cards of the part cards")
     arguments = parser.parse_args()
     ROOT, CARDS = arguments.root, arguments.cards
     prepare_process()

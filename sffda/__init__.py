@@ -3,20 +3,25 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that the command line can answer without importing torch.
 _HOMES = {
     "DSSG": "methods.dssg",
     "Method": "methods.base",
+    "Options": "options",
     "SffdaConfig": "models",
     "SffdaForImageClassification": "models",
     "Trainer": "training.trainer",
     "TrainingArguments": "training.arguments",
     "UserError": "errors",
     "adapt": "adaptation",
+    "caption": "captioning",
+    "dataset": "packing",
     "evaluate": "evaluation",
+    "export": "exporting",
     "predict": "prediction",
+    "push": "hub.access",
 }
 __all__ = list(_HOMES)
 

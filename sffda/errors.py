@@ -22,3 +22,8 @@ def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
     """The fix for a mistyped word."""
     close = get_close_matches(word, list(known), n=1)
     return f"Did you mean {close[0]!r}?" if close else otherwise
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to fit into one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sffda import processes
 from sffda.analysis import proof
 from sffda.analysis.metrics import score
 from sffda.data.classes import ClassSpec, class_finder
 from sffda.data.files import format_csv, read_csv, read_text, write_atomically
 from sffda.data.joining import join_by_path
 from sffda.data.labels import OTHER, read_labels
-from sffda.data.sources import Data, load_target
+from sffda.data.sources import Data
 from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.hub.loading import is_adapted, load_backbone
-from sffda.models import SffdaForImageClassification
-from sffda.prediction import Model, classify_all, open_model
+from sffda.hub.loading import kind_of, load_backbone
+from sffda.models import Classifier, SffdaForImageClassification
+from sffda.prediction import Model, classify_all, open_inputs, open_model
+from sffda.settings import InputOptions
 from sffda.training.arguments import Precision
 
 Answers = dict[int, str]  # from a row of the target to a class name
@@ -29,11 +31,10 @@ def evaluate(
     labels: str | Path | None = None,
     against: Model | None = None,
     to_label: str | Path | None = None,
-    captions: str | Path | None = None,
-    root: str | Path | None = None,
     classes: ClassSpec | None = None,
     template: str | Sequence[str] | None = None,
     precision: Precision = "auto",
+    **options: Any,
 ) -> dict[str, Any]:
     """Each head's scores in percent and, with `labels` or `against`, a comparison.
 
@@ -46,8 +47,7 @@ def evaluate(
     """
     if to_label and Path(to_label).exists():
         raise UserError(f"{to_label} exists and may hold labels. Give --to-label a new name.")
-    target = load_target(data, root, captions)
-    opened = open_model(model, target, classes, template)
+    opened, target = open_inputs(model, data, classes, template, precision, InputOptions(**options))
     names = opened.class_names
     truth = read_labels(Path(labels).expanduser(), target, names) if labels else target.labels(names)
     known = {row: [*names, OTHER][label] for row, label in enumerate(truth) if label is not None}
@@ -80,7 +80,7 @@ def evaluate(
     if to_label:
         file_names = target.select(result.rows).file_names
         sheet = proof.sheet([file_names[at] for at in in_dispute], seed=0)
-        write_atomically(Path(to_label), format_csv(sheet, ("file_name", "label")))
+        processes.by_main(write_atomically, Path(to_label), format_csv(sheet, ("file_name", "label")))
     if drawn_from is None or len(seen) == len(result.rows):  # Disputed images alone say nothing of accuracy.
         report["heads"] = heads
     compared = {"answers": "predictions.csv" if recorded else list(result.heads)[-1]}
@@ -89,7 +89,7 @@ def evaluate(
 
 def _recorded(model: Model, target: Target, rows: list[int]) -> tuple[Answers, Answers] | None:
     """The final and the zero-shot answers of the run that made `model`, if it ran on these very images."""
-    if isinstance(model, SffdaForImageClassification):
+    if not isinstance(model, str | Path):
         return None
     metrics, predictions, readable = Path(model) / "metrics.json", Path(model) / "predictions.csv", target.select(rows)
     if (
@@ -109,15 +109,17 @@ def _recorded(model: Model, target: Target, rows: list[int]) -> tuple[Answers, A
     return dict(zip(rows, map(str, final), strict=True)), dict(zip(rows, map(str, zero_shot), strict=True))
 
 
-def _rival(against: Model | None, model: SffdaForImageClassification, target: Target, precision: Precision) -> Answers:
+def _rival(against: Model | None, model: Classifier, target: Target, precision: Precision) -> Answers:
     """The other model's answers, in our spelling. A stock backbone gets our prompts."""
-    against = model.config.base_model if against is None else against
+    config = model.config if isinstance(model, SffdaForImageClassification) else None
+    against = config and config.base_model if against is None else against
     if against is None:
-        raise UserError("This model does not name its backbone, which was a local folder. Give that with --against.")
-    if isinstance(against, SffdaForImageClassification) or is_adapted(against):
-        rival = open_model(against, target)
+        raise UserError("This model does not name its backbone, which may be a local folder. Give one with --against.")
+    if config and isinstance(against, str | Path) and kind_of(against) == "backbone":
+        rival: Classifier = load_backbone(against, model.class_names[: len(config.class_prompts)], config.class_prompts)
     else:
-        rival = load_backbone(against, model.class_names, model.config.class_prompts)
+        zero_shot = isinstance(against, str | Path) and kind_of(against) == "backbone"
+        rival = open_model(against, target, model.class_names if zero_shot else None)
     find = class_finder(model.class_names)
     spelled = [name if (index := find(name)) is None else model.class_names[index] for name in rival.class_names]
     return classify_all(rival, target, precision).answers(spelled)

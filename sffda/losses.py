@@ -49,8 +49,18 @@ def agreement(student: Tensor, teacher: Tensor, form: Form = "code") -> Tensor:
     It is exp(-KL(student ‖ teacher)) in the paper and exp(-KL(teacher ‖ student)) in the code.
     """
     first, second = (teacher, student) if form == "code" else (student, teacher)
-    first, second = first.detach().log_softmax(dim=1), second.detach().log_softmax(dim=1)
-    return (first.exp() * (second - first)).sum(dim=1).exp()
+    return divergence(first.detach(), second.detach()).neg().exp()
+
+
+def divergence(first: Tensor, second: Tensor) -> Tensor:
+    """KL(first ‖ second) for each row of [B, K] logits. Between two teachers, its mean is Eq. 18."""
+    first, second = first.log_softmax(dim=1), second.log_softmax(dim=1)
+    return (first.exp() * (first - second)).sum(dim=1)
+
+
+def staleness(fresh: Tensor, used: Tensor) -> Tensor:
+    """The mean cosine distance between two [K, d] sets of unit anchors (Eq. 17)."""
+    return (fresh - used).square().sum(dim=1).mean() / 2  # 1 - cosine would lose the digits that matter
 
 
 def cmkd_loss(
@@ -72,3 +82,11 @@ def cmkd_loss(
 def distillation_ramp(progress: float) -> float:
     """The code's factor on Eq. 9 as training goes from 0 to 1: it rises from 0 to 0.46."""
     return 2 / (1 + exp(-progress)) - 1
+
+
+def discrepancy(student: Tensor, teacher: Tensor) -> Tensor:
+    """Ψ for each row of [B, K] logits (Eq. 14). It is at most 1, and is 1 wherever the two disagree."""
+    student, teacher = student.double().softmax(dim=1), teacher.double().softmax(dim=1)
+    first, second = teacher.topk(2).values.T
+    ratio = 2 * (student - teacher).square().sum(dim=1) / (first - second).square()
+    return torch.where(first > second, ratio.clamp(max=1), 1).float()

@@ -1,10 +1,15 @@
 """The base of every group of settings. One field serves as keyword, YAML key and command-line flag."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from sffda.errors import UserError, suggestion
+
+# Paths are made absolute, so that run.yaml replays from any folder.
+LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Options(BaseModel):
@@ -24,4 +29,10 @@ class Options(BaseModel):
                 known = type(self).model_fields
                 fix = suggestion(name, known, f"Choose from {', '.join(known)}.")
                 raise UserError(f"Unknown option {name!r}. {fix}") from None
+            if problem["type"] == "value_error":  # Our own checks do not repeat the value, which may be a secret.
+                raise UserError(f"Option {name!r} is not valid: {problem['ctx']['error']}.") from None
             raise UserError(f"Option {name!r} cannot be {problem['input']!r}. {problem['msg']}.") from None
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

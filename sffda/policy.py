@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import datasets
 import torch
@@ -10,18 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sffda.analysis import checks
-from sffda.analysis.predictions import Embeddings, Predictions, head_logits, predict_heads
+from sffda.analysis.predictions import Embeddings, Predictions, baseline_heads, head_logits, predict_heads
 from sffda.analysis.verdict import Verdict, judge
 from sffda.errors import CollapseError, UserError
-from sffda.methods import METHODS
 from sffda.methods.base import Method
 from sffda.methods.graph_mixture import Solution, solve
 from sffda.methods.guided import GuidedDSSG
 from sffda.methods.linear_head import fit_linear_head
 from sffda.models import SffdaForImageClassification
+from sffda.processes import by_main
 from sffda.settings import Settings
-from sffda.training.encoding import embed_captions
-from sffda.training.streams import ImageStream
+from sffda.training.encoding import embed_captions, image_features
+from sffda.training.history import History
 from sffda.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,22 @@ class Outcome:
     heads: dict[str, Predictions]
     verdict: Verdict = "unchanged"
     reasons: list[str] = field(default_factory=list)
-    losses: list[dict[str, float]] = field(default_factory=list)
+    left_out: dict[str, Predictions] = field(default_factory=dict)  # heads that collapsed and are not saved
+    history: History = field(default_factory=History)
+    trained_rows: list[int] = field(default_factory=list)
+    trained_parameters: int = 0
+
+
+def reads_captions(settings: Settings) -> bool:
+    return settings.entry.build(**settings.method).needs_captions if settings.entry else settings.run.method == "auto"
 
 
 def may_train(settings: Settings, captions: int) -> bool:
     """Whether the run may change the towers, given the number of captions that it has."""
-    method = settings.run.method
-    if method in METHODS and captions < 2:
-        raise UserError(f"The method {method} needs captions. Give them with --captions FILE, or leave out --method.")
-    return method in METHODS or (method == "auto" and captions >= 2)
+    if settings.entry and reads_captions(settings) and captions < 2:
+        fix = "Give them with --captions FILE, make them with --captioner default, or leave out --method."
+        raise UserError(f"The method {settings.method_name} needs captions. {fix}")
+    return bool(settings.entry) or (reads_captions(settings) and captions >= 2)
 
 
 def check_classes(model: SffdaForImageClassification) -> None:
@@ -73,23 +81,23 @@ class Policy:
         images: Tensor,
         settings: Settings,
         shares: Tensor | None,
+        resume: Path | None = None,
     ) -> None:
         self.model, self.original, self.dataset, self.settings, self.shares = model, original, dataset, settings, shares
-        self.embeddings = Embeddings(images)
-        self.zero_shot = head_logits(model, self.embeddings)["image-only"]
+        self.embeddings, self.resume = Embeddings(images), resume
+        self.zero_shot = model.baseline_logits(images.to(model.device))["zero-shot"].cpu()
         self.zero_shot_weight = (model.prototypes / model.temperature).cpu()
-        self.outcome = Outcome(
-            settings.run.method, {"zero-shot": Predictions.from_logits(self.zero_shot, "image-only")}
-        )
+        self.outcome = Outcome(settings.method_name, baseline_heads(model, images))
 
     def fit(self) -> Outcome:
-        method, heads = self.settings.run.method, self.outcome.heads
+        method, entry, heads = self.settings.run.method, self.settings.entry, self.outcome.heads
         if method == "zero-shot":
             heads |= predict_heads(self.model, self.embeddings)
             return self.outcome
-        if method in METHODS:
-            solution = solve(self.embeddings.images, self.zero_shot)  # It judges the result and takes no part in it.
-            self._train(METHODS[method].build(**self.settings.method), self.dataset, solution)
+        if entry:
+            images = self.embeddings.images[:, : self.zero_shot_weight.shape[1]]
+            solution = by_main(solve, images, self.zero_shot)  # It judges the result and takes no part in it.
+            self._train(entry.build(**self.settings.method), list(range(len(self.dataset))), solution)
             self._check_student(solution)
             heads |= predict_heads(self.model, self.embeddings)
         else:
@@ -104,11 +112,11 @@ class Policy:
         self.outcome.method = "graph-mixture"
         captions, rows = self._good_captions() if use_captions else (None, [])
         teacher = self.zero_shot if captions is None else self._with_captions(captions, rows)
-        solution = solve(self.embeddings.images, teacher, self.shares)
+        solution = by_main(solve, self.embeddings.images, teacher, self.shares)
         self._explain(solution)
         if rows:
             self._train_guided(rows, solution)
-        weight, bias = fit_linear_head(self.embeddings.images, solution.logits, self.zero_shot_weight)
+        weight, bias = by_main(fit_linear_head, self.embeddings.images, solution.logits, self.zero_shot_weight)
         self.model.image_head.set(weight * self.model.temperature.cpu(), self.model.temperature, bias)
         return solution
 
@@ -117,7 +125,7 @@ class Policy:
             return GuidedDSSG(solution.logits[list(some)], self.zero_shot[list(some)], **self.settings.method)
 
         try:
-            self._train(guided(rows), self.dataset.select(rows), solution)
+            self._train(guided(rows), rows, solution)
         except CollapseError as error:
             self.model.load_state_dict(self.original.state_dict())
             self.model.config.has_student = False
@@ -135,7 +143,7 @@ class Policy:
         if captions is None:
             self._say("Chose graph-mixture, because there are no captions.")
             return None, []
-        fit = checks.caption_fit(self.embeddings.images[rows], captions)
+        fit = by_main(checks.caption_fit, self.embeddings.images[rows], captions)
         good = checks.good_captions(fit)
         measure = f"their fit is {fit.mean():.2f}, where chance gives 0.5"
         if good.sum() < 2:
@@ -165,22 +173,34 @@ class Policy:
         if repeats := len(solution.groups) - 1 - int(solution.groups.max()):
             self._say(f"{repeats:,} near-duplicates took the answer of the image that they repeat.")
 
-    def _train(self, method: Method, dataset: datasets.Dataset, solution: Solution) -> None:
-        losses = Trainer(self.model, method, self.settings.training, train_dataset=dataset).train()
-        images = ImageStream(self.model, self.dataset).embeddings()
-        tuned = Embeddings(images, *embed_captions(self.model, self.dataset["caption"][:]))
+    def _train(self, method: Method, rows: list[int], solution: Solution) -> None:
+        def embed() -> Embeddings:
+            captions = self.dataset["caption"][:] if method.needs_captions else []
+            return Embeddings(image_features(self.model, self.dataset), *embed_captions(self.model, captions))
+
+        def answers() -> dict[str, list[int]]:
+            return {name: head.labels.tolist() for name, head in predict_heads(self.model, embed()).items()}
+
+        options = {"train_dataset": self.dataset.select(rows), "resume": self.resume, "answers": answers}
+        trainer = Trainer(self.model, method, self.settings.training, **options)
+        trainer.train()
+        tuned, outcome = embed(), self.outcome
         if fault := self._collapse(head_logits(self.model, tuned)["image-only"], solution):
             raise CollapseError(f"Training collapsed: {fault}. Lower --learning-rate or --epochs.")
-        self.embeddings, self.outcome.losses = tuned, losses
+        self.embeddings, outcome.history = tuned, trainer.history
+        outcome.trained_rows = [rows[row] for row in trainer.rows]
+        outcome.trained_parameters = trainer.trained_parameters
 
     def _check_student(self, solution: Solution) -> None:
         logits = head_logits(self.model, self.embeddings).get("student")
         if logits is not None and (fault := self._collapse(logits, solution)):
             self.model.config.has_student = False
+            self.outcome.left_out["student"] = Predictions.from_logits(logits.nan_to_num(), "student")
             self._say(f"The student head was left out: {fault}. It may need more --head-epochs.")
 
     def _collapse(self, logits: Tensor, solution: Solution) -> str | None:
-        return checks.collapse(logits, [self.zero_shot.argmax(dim=1), solution.logits.argmax(dim=1)])
+        baselines = [head.labels for head in self.outcome.heads.values()]
+        return by_main(checks.collapse, logits, [*baselines, solution.logits.argmax(dim=1)])
 
     def _say(self, reason: str) -> None:
         self.outcome.reasons.append(reason)

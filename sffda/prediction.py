@@ -9,23 +9,24 @@ from random import SystemRandom
 from typing import Any, Self
 
 from sffda.analysis.predictions import Embeddings, Predictions, predict_heads
+from sffda.captioning import captioned
 from sffda.data.classes import ClassSpec, choose_classes
 from sffda.data.sources import Data, load_target
 from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.hub.loading import is_adapted, load_adapted, load_backbone
-from sffda.models import SffdaForImageClassification
+from sffda.hub.loading import kind_of, load_adapted, load_backbone, load_classifier
+from sffda.models import Classifier
+from sffda.settings import InputOptions
 from sffda.training.arguments import Precision
 from sffda.training.encoding import embed_captions, embed_images, require_readable
-from sffda.training.hardware import placed
+from sffda.training.hardware import placed, short_of_memory
 from sffda.training.store import Store
-from sffda.training.streams import ImageStream
 
 log = logging.getLogger(__name__)
 
 IMAGES_BETWEEN_TRIMS = 100
 
-Model = str | Path | SffdaForImageClassification
+Model = str | Path | Classifier
 
 
 @dataclass(frozen=True)
@@ -58,47 +59,68 @@ def predict(
     model: Model,
     data: Data,
     *,
-    captions: str | Path | None = None,
-    root: str | Path | None = None,
     classes: ClassSpec | None = None,
     template: str | Sequence[str] | None = None,
     precision: Precision = "auto",
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """A row of `file_name`, `label`, `score`, `head` and `runner_up` for each readable image.
 
     The student answers where there is a caption and the model has one. `classes` and `template` are for a stock
-    CLIP or SigLIP checkpoint, which classifies zero-shot.
+    CLIP or SigLIP checkpoint, which classifies zero-shot. The other keywords are the flags of `sffda predict`.
     """
-    target = load_target(data, root, captions)
-    opened = open_model(model, target, classes, template)
+    opened, target = open_inputs(model, data, classes, template, precision, InputOptions(**options))
     result = classify_all(opened, target, precision)
     return result.final.rows(target.select(result.rows).file_names, opened.class_names)
 
 
+def open_inputs(
+    model: Model,
+    data: Data,
+    classes: ClassSpec | None,
+    template: str | Sequence[str] | None,
+    precision: Precision,
+    options: InputOptions,
+) -> tuple[Classifier, Target]:
+    """The model, and the images with any captions that it can use."""
+    target = load_target(data, **options.data_options)
+    opened, target = open_model(model, target, classes, template), target.keyed()
+    if not opened.reads_captions and (options.makes_captions or any(target.captions)):
+        log.info("This model has no student head that reads captions, so none are used.")
+    elif options.makes_captions:
+        target = captioned(target, range(len(target)), options, precision)
+    return opened, target
+
+
 def open_model(
     model: Model, target: Target, classes: ClassSpec | None = None, template: str | Sequence[str] | None = None
-) -> SffdaForImageClassification:
-    if not isinstance(model, SffdaForImageClassification) and not is_adapted(model):
+) -> Classifier:
+    kind = kind_of(model) if isinstance(model, str | Path) else None
+    if kind == "backbone":
         chosen = choose_classes(classes, target.class_names)
-        return load_backbone(model, chosen.names, chosen.prompts(template))
+        return load_backbone(str(model), chosen.names, chosen.prompts(template))
     if classes is not None or template is not None:
         raise UserError("An adapted model has its own classes and prompts. Leave out --classes and --template.")
-    return model if isinstance(model, SffdaForImageClassification) else load_adapted(model)
+    if isinstance(model, str | Path):
+        return load_adapted(model) if kind == "adapted" else load_classifier(model)
+    return model
 
 
-def classify_all(model: SffdaForImageClassification, target: Target, precision: Precision = "auto") -> Classified:
-    if any(target.captions) and not model.config.has_student:
-        log.info("This model has no student head, so the captions are not used.")
+def classify_all(model: Classifier, target: Target, precision: Precision = "auto") -> Classified:
     # Trimming reads the whole cache, which a call on a few images should seldom wait for.
     due = SystemRandom().random() < len(target) / IMAGES_BETWEEN_TRIMS
-    with placed(model.eval(), precision), Store().trimmed() if due else nullcontext():
+    with (
+        short_of_memory("Give fewer images at a time, or lower --precision."),
+        placed(model.eval(), precision),
+        Store().trimmed() if due else nullcontext(),
+    ):
         result = classify(model, target, range(len(target)))
     require_readable(result.rows, result.skipped)
     return result
 
 
-def classify(model: SffdaForImageClassification, target: Target, rows: Sequence[int]) -> Classified:
+def classify(model: Classifier, target: Target, rows: Sequence[int]) -> Classified:
     """For a model that has been placed."""
-    rows, images, skipped = embed_images(model, ImageStream(model, target.dataset.select(rows)), target, rows)
-    captions = embed_captions(model, [target.captions[row] for row in rows if model.config.has_student])
+    rows, images, skipped = embed_images(model, target, rows)
+    captions = embed_captions(model, [target.captions[row] for row in rows if model.reads_captions])
     return Classified(rows, predict_heads(model, Embeddings(images, *captions)), skipped)

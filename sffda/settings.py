@@ -1,39 +1,45 @@
 """Everything that `adapt` can be asked, from keywords, flags or YAML. This module does not import torch."""
 
 import os
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
-import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from sffda.data.files import read_text
+from sffda.captioners.options import CaptionOptions
+from sffda.configs import read_config
+from sffda.data.options import DataOptions, is_hub_id
 from sffda.errors import UserError, suggestion
-from sffda.methods import METHODS
-from sffda.options import Options
+from sffda.methods import METHODS, Entry, from_file, names_a_file
+from sffda.options import LocalPath, Texts, flag
 from sffda.training.arguments import TrainingArguments
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEMO_METHOD = "dssg-pac"
 IN_MEMORY: Final = "<Dataset>"  # what run.yaml says for DATA that was no file
+PRIVATE = "<private>"  # what a pushed run.yaml says for a path or an address
 SOLVED_METHODS = ("auto", "graph-mixture")
 METHOD_NAMES = (*SOLVED_METHODS, *METHODS, "zero-shot")
 
-# Paths are made absolute, so that run.yaml replays from any folder.
-LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Configs = str | Path | Sequence[str | Path] | None
+ModelName = Annotated[str, BeforeValidator(str)]
 
 
-class RunOptions(Options):
+class InputOptions(CaptionOptions, DataOptions):
+    """What goes with DATA, and how the captions that it lacks are made."""
+
+    @property
+    def data_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(DataOptions.model_fields))
+
+
+class RunOptions(InputOptions):
     """What to adapt, on which images, and where to put it."""
 
-    data: Literal["<Dataset>"] | LocalPath | None = Field(None, union_mode="left_to_right")
-    """A folder of images, or a file that lists them. Without it, the built-in demo runs."""
-
-    root: LocalPath | None = None
-    """The folder that a list file's paths start from, if not the file's own."""
+    data: str | Path | None = None
+    """A folder of images, a file that lists them, parquet or a Hub id. Without it, the built-in demo runs."""
 
     classes: str | LocalPath | list[str] | dict[str, str | list[str]] | None = None
     """Class names, as a,b,c or a file. By default, the names of the subfolders."""
@@ -41,14 +47,15 @@ class RunOptions(Options):
     template: Texts | None = Field(None, min_length=1)
     """The prompt, with {} for the class: "an image of a {}" by default. Repeat the flag to average several."""
 
-    captions: LocalPath | None = None
-    """A caption for each image: JSONL or CSV with file_name and caption, or a JSON object from path to caption."""
-
-    model: Annotated[str, BeforeValidator(str)] = DEFAULT_MODEL
+    model: ModelName = DEFAULT_MODEL
     """A CLIP or SigLIP checkpoint: a Hub id or a folder."""
 
-    method: str = "auto"
-    """auto chooses and combines. graph-mixture, dssg, dssg-pac and zero-shot each run alone."""
+    resize: Literal["backbone", "stretch"] = "backbone"
+    """Fit images as the backbone's processor does, or stretch them to a square as DSSG's authors do."""
+
+    method: str = Field(
+        "auto", description=f"auto chooses and combines. Alone: {', '.join(METHOD_NAMES[1:])}, or FILE.py:CLASS."
+    )
 
     class_prior: str | LocalPath | dict[str, float] | None = None
     """`uniform`, or a file of each class's share. By default nothing is assumed."""
@@ -56,11 +63,33 @@ class RunOptions(Options):
     max_images: int | None = Field(None, ge=2)
     """Adapt on a seeded sample of this many images. All of them are still predicted."""
 
+    teacher_error: tuple[float, float] | None = None
+    """LOW,HIGH in percent: what you know of the image-only head's error, for the student's risk certificate."""
+
     output: LocalPath | None = None
     """The folder for the checkpoint and its results. The command's default is sffda-output."""
 
     overwrite: bool = False
     """Write into the output folder even if it is not empty."""
+
+    push_to_hub: str | None = None
+    """The repository, such as me/pets, to upload the checkpoint to."""
+
+    public: bool = False
+    """Make a new repository public."""
+
+    @field_validator("data")
+    @classmethod
+    def _located(cls, data: str | Path | None) -> str | Path | None:
+        return data if data in (None, IN_MEMORY) or is_hub_id(data) else Path(str(data)).expanduser().absolute()
+
+    @field_validator("teacher_error", mode="before")
+    @classmethod
+    def _interval(cls, value: Any) -> Any:
+        ends = value.split(",") if isinstance(value, str) else value
+        if ends is not None and not (len(ends) == 2 and 0 <= float(ends[0]) <= float(ends[1]) <= 100):
+            raise ValueError("give two percentages in rising order, such as 5,12")
+        return ends
 
 
 METHOD_FIELDS = {
@@ -69,39 +98,46 @@ METHOD_FIELDS = {
     for name, field in entry.options.model_fields.items()
     if name not in entry.preset
 }
+_FOR_ONE_RUN = {"overwrite", "push_to_hub", "public"}  # A replay must not do these unasked.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """One flat set of names, sorted into its three groups."""
+    """One flat set of names, sorted into its three groups. `entry` is the named method's, if it trains."""
 
     run: RunOptions
     training: TrainingArguments
     method: dict[str, Any]
+    entry: Entry | None = None
 
     @classmethod
-    def gather(
-        cls, options: dict[str, Any], config: str | Path | None = None, defaults: dict[str, Any] | None = None
-    ) -> Self:
-        """Options override the config file, which overrides the defaults."""
-        saved = read_config(Path(config).expanduser()) if config else {}
-        values = (defaults or {}) | {name: value for name, value in saved.items() if value is not None} | options
-        groups = RunOptions.model_fields, TrainingArguments.model_fields, METHOD_FIELDS
-        known = [name for group in groups for name in group]
-        for name in values.keys() - known:
-            raise UserError(f"Unknown option {name!r}. {suggestion(name, known, 'See sffda adapt --help.')}")
-        run, training, method = ({name: values[name] for name in group if name in values} for group in groups)
+    def gather(cls, options: dict[str, Any], config: Configs = None, defaults: dict[str, Any] | None = None) -> Self:
+        """Options override the configs, of which the last counts most, and these override the defaults."""
+        values = _completed((defaults or {}) | _read(config) | options, defaults or {})
+        run = {name: values.pop(name) for name in RunOptions.model_fields if name in values}
+        if run.get("data") is None:
+            run.setdefault("method", DEMO_METHOD)
         asked = RunOptions(**run)
-        if asked.method not in METHOD_NAMES:
-            raise UserError(f"Unknown method {asked.method!r}. Choose from {', '.join(METHOD_NAMES)}.")
-        if asked.data is None and (asked.classes or asked.captions or asked.root):
-            raise UserError("There are classes or captions but no images. Give DATA, a folder or a list file.")
-        if asked.data is None and "method" not in run:
-            asked = asked.model_copy(update={"method": DEMO_METHOD})
-        if asked.class_prior and asked.method not in SOLVED_METHODS:
-            raise UserError(f"The method {asked.method} takes no class prior. Leave out --class-prior or --method.")
-        entry = METHODS.get(asked.method, METHODS["dssg-pac"])
-        return cls(asked, TrainingArguments(**training), entry.options(**method).model_dump(exclude=set(entry.preset)))
+        entry = _entry(asked.method)
+        taken = entry or METHODS["dssg-pac"]  # which the default may run
+        known = {*RunOptions.model_fields, *TrainingArguments.model_fields, *METHOD_FIELDS}
+        for name in values.keys() - known - (taken.options.model_fields.keys() - taken.preset.keys()):
+            raise UserError(f"Unknown option {name!r}. {suggestion(name, known, 'See sffda adapt --help.')}")
+        training = {name: values.pop(name) for name in TrainingArguments.model_fields if name in values}
+        fields = taken.options.model_fields.keys() - taken.preset.keys()
+        for name in values.keys() - fields:
+            # A config may have been written for another method than the one that it is now used with.
+            if name in options or not (name in taken.preset or "method" in options):
+                raise UserError(f"The method {asked.method} takes no {flag(name)}. Leave it out.")
+        method = taken.options(**{name: values[name] for name in values.keys() & fields})
+        _check(asked)
+        chosen = method.model_dump(mode="json", exclude=set(taken.preset))
+        return cls(asked, TrainingArguments(**taken.training | training), chosen, entry)
+
+    @property
+    def method_name(self) -> str:
+        """Without the path of a researcher's file."""
+        return self.run.method.rpartition(":")[2]
 
     def training_options(self) -> list[str]:
         """The names of the settings that only training uses and that are not at their defaults."""
@@ -109,30 +145,49 @@ class Settings:
         return [*training, *(name for name, value in self.method.items() if value != METHOD_FIELDS[name].default)]
 
     def asked(self) -> dict[str, Any]:
-        """Every setting, as plain data. Leave to overwrite is given for one run, so it is not among them."""
-        run = self.run.model_dump(mode="json", exclude={"overwrite"})
-        for name in ("classes", "class_prior", "model"):  # Each is a path only if it names something.
+        """Every setting, as plain data."""
+        run = self.run.model_dump(mode="json", exclude=_FOR_ONE_RUN)
+        for name in ("classes", "class_prior", "model", "captioner"):  # Each is a path only if it names something.
             if isinstance(run[name], str) and os.path.exists(path := Path(run[name]).expanduser()):  # noqa: PTH110
                 run[name] = str(path.absolute())
-        return run | self.training.model_dump() | self.method
+        if names_a_file(run["method"]):
+            run["method"] = str(Path(run["method"]).expanduser().absolute())
+        return {"data": run["data"]} | run | self.training.model_dump(mode="json") | self.method
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """A YAML file of options, or the `asked` part of a run.yaml."""
-    try:
-        # Every scalar is read as text, and its field converts it. YAML's guesses make the class `no` false and 007 7.
-        values = yaml.load(read_text(path), _TextLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
-    values = values.get("asked", values) if isinstance(values, dict) else values
-    if not isinstance(values, dict):
-        raise UserError(f"{path} holds no options. Write one `name: value` on each line.")
-    return {str(name).replace("-", "_"): value for name, value in values.items()}
+def saved_options(folder: Path) -> RunOptions:
+    """What the run that was saved in `folder` was asked, apart from its training. No method's file is run."""
+    values = _completed(read_config(folder / "run.yaml"), {})
+    return RunOptions(**{name: values[name] for name in RunOptions.model_fields if name in values})
 
 
-class _TextLoader(yaml.BaseLoader):
-    pass
+def _read(config: Configs) -> dict[str, Any]:
+    names = [config] if isinstance(config, str | Path) else config or []
+    return {name: value for each in names for name, value in read_config(each).items()}
 
 
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(?:~|null|)$"), ["~", "n", ""])
-_TextLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None)
+def _completed(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Without the placeholders of a pushed run.yaml."""
+    hidden = [name for name, value in values.items() if value == PRIVATE]
+    for name in hidden:
+        if name not in ("output", "logging_dir"):
+            raise UserError(f"The config leaves out its {name}. Give {'DATA' if name == 'data' else flag(name)} again.")
+    return values | {name: defaults.get(name) for name in hidden}
+
+
+def _entry(method: str) -> Entry | None:
+    if names_a_file(method):
+        entry = from_file(method)
+        for name in entry.options.model_fields.keys() & {*RunOptions.model_fields, *TrainingArguments.model_fields}:
+            raise UserError(f"The method's option {name!r} has the name of one of sffda's. Rename it.")
+        return entry
+    if method not in METHOD_NAMES:
+        raise UserError(f"Unknown method {method!r}. Choose from {', '.join(METHOD_NAMES)}.")
+    return METHODS.get(method)
+
+
+def _check(asked: RunOptions) -> None:
+    if asked.data is None and (asked.classes or asked.makes_captions or any(asked.data_options.values())):
+        raise UserError("There are classes or captions but no images. Give DATA, a folder or a list file.")
+    if asked.class_prior and asked.method not in SOLVED_METHODS:
+        raise UserError(f"The method {asked.method} takes no class prior. Leave out --class-prior or --method.")

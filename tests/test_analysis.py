@@ -18,6 +18,8 @@ def test_scores():
         "mean_class_accuracy": 33.33,
         "calibration_error": 40.0,  # Two images at 0.9 are both right, and two at 0.7 both wrong.
         "class_accuracy": {"a": 66.67, "b": 0.0},
+        "class_precision": {"a": 66.67, "b": 0.0},
+        "class_f1": {"a": 66.67, "b": 0.0},
     }
 
 

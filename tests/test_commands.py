@@ -229,7 +229,7 @@ def test_a_finished_run_is_replaced_only_when_asked(clip, photos, tmp_path, monk
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(Result, "write", fail)
         sffda.adapt(photos, overwrite=True, **options)
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert {file: file.read_bytes() for file in tmp_path.iterdir() if file.name != ".sffda"} == before
 
     sffda.adapt(photos, overwrite=True, classes=SHAPES[:2], **options)
     assert load(tmp_path).class_names == SHAPES[:2]

@@ -11,20 +11,27 @@ from tests.shapes import SHAPES
 PACKAGE = Path(sffda.__file__).parent
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    {"__init__", "errors", "options"},
+    {"__init__", "errors", "options", "processes"},
     {"models", "losses", "data"},
-    {"methods"},
+    {"methods", "configs"},
     {"training", "analysis", "hub"},
-    {"settings"},
+    {"captioners"},
+    {"settings", "continuation"},
     {"policy"},
-    {"prediction", "evaluation", "result", "adaptation"},
+    {"runs", "captioning", "prediction", "evaluation", "result", "judging", "adaptation", "exporting", "packing"},
     {"cli", "__main__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+WITH_TRANSFORMERS = {"torch", "transformers", "huggingface_hub", "numpy", "yaml", "PIL"}  # what its pipeline needs
+
+
+def imports(path, optional=True):
+    """As in transformers' own check of a checkpoint's code, an import is `optional` inside `try`."""
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    tried = {inner for node in nodes if isinstance(node, ast.Try) for inner in ast.walk(node)}
+    for node in nodes if optional else set(nodes) - tried:
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -37,7 +44,8 @@ def test_imports_run_one_way(path):
     used = {name[1] for name in imports(path) if name[0] == "sffda" and name[1:]}
     assert [name for name in used if LEVELS.get(name, 0) > LEVELS[home]] == []
     if home == "models":
-        assert {name[0] for name in imports(path)} <= {"torch", "transformers", *sys.stdlib_module_names}
+        assert not used
+        assert {name[0] for name in imports(path, optional=False)} <= {*WITH_TRANSFORMERS, *sys.stdlib_module_names}
 
 
 WITHOUT_US = """

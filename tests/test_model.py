@@ -95,5 +95,5 @@ def test_full_training_has_the_parameters_of_table_vii():
         model = sffda.SffdaForImageClassification(sffda.SffdaConfig(vlm, [["a"]] * 65, num_labels=65))
     method = sffda.DSSG()
     method.model = model
-    trained = tower_parameters(model) + method.head_parameters()
+    trained = tower_parameters(model) + method.student_parameters()
     assert round(sum(parameter.numel() for parameter in trained) / 1e6, 2) == 124.09

@@ -154,7 +154,7 @@ def test_close_calls_are_settled_in_fp32(new_model, photos):
 def decoded(monkeypatch):
     """The images that have been decoded."""
     paths, decode = [], streams.decode
-    monkeypatch.setattr(streams, "decode", lambda image, size: paths.append(image["path"]) or decode(image, size))
+    monkeypatch.setattr(streams, "decode", lambda image, *rest: paths.append(image["path"]) or decode(image, *rest))
     return paths
 
 
@@ -202,7 +202,7 @@ def test_the_cache_drops_old_activations_first_and_embeddings_last(monkeypatch):
     store = Store()
     small, large = store.shelf("embeddings", "f"), store.shelf("activations", "f")
     for age, (shelf, key, size) in enumerate([(large, "new", 1000), (large, "old", 1000), (small, "oldest", 10)]):
-        shelf.put(key, torch.zeros(size))
+        shelf.put({key: torch.zeros(size)})
         os.utime(shelf.folder / key, (100 - age,) * 2)
     store.trim()
     assert ("new" in large, "old" in large, "oldest" in small) == (True, False, True)

@@ -20,18 +20,16 @@ def score(predictions: Predictions, labels: Sequence[int | None], class_names: S
     rows = [row for row, label in enumerate(labels) if label is not None]
     if not rows:
         return {}
-    truth = torch.tensor([labels[row] for row in rows])
-    correct = predictions.labels[rows] == truth
-    sizes = torch.bincount(truth)
-    recalls = torch.bincount(truth, weights=correct.float()) / sizes
-    present = sizes.nonzero().flatten().tolist()
-    return {
-        "accuracy": _percent(correct.float().mean()),
-        "mean_class_accuracy": _percent(recalls[present].mean()),
-        "calibration_error": _percent(calibration_error(predictions.scores[rows], correct)),
-        "class_accuracy": {class_names[index]: _percent(recalls[index]) for index in present},
+    from sffda.analysis.accuracy import compute  # slow to import, and most runs have no labels
+
+    truth, answers = torch.tensor([labels[row] for row in rows]), predictions.labels[rows]
+    shares = compute(answers.tolist(), truth.tolist())
+    by_class = {name: shares.pop(name) for name in list(shares) if name.startswith("class_")}
+    shares["calibration_error"] = calibration_error(predictions.scores[rows], answers == truth)
+    return {name: percent(share) for name, share in shares.items()} | {
+        name: {class_names[index]: percent(share) for index, share in each.items()} for name, each in by_class.items()
     }
 
 
-def _percent(share: Tensor | float) -> float:
+def percent(share: Tensor | float) -> float:
     return round(100 * float(share), 2)

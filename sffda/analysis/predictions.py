@@ -7,30 +7,38 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sffda.models import SffdaForImageClassification
+from sffda import losses
+from sffda.models import Classifier, SffdaForImageClassification
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """For each image: its class, that class's probability, the second class, and the head that chose."""
+    """For each image: its class, that class's probability, the second class, and the head that chose.
+
+    Attributes:
+        discrepancies: For a student, each image's Ψ from its teacher (Eq. 14).
+    """
 
     labels: Tensor
     scores: Tensor
     runners_up: Tensor
+    discrepancies: Tensor
     heads: list[str]
 
     @classmethod
-    def from_logits(cls, logits: Tensor, head: str | list[str]) -> Self:
+    def from_logits(cls, logits: Tensor, head: str | list[str], teacher: Tensor | None = None) -> Self:
         scores, labels = logits.cpu().softmax(dim=1).topk(2)
-        return cls(labels[:, 0], scores[:, 0], labels[:, 1], [head] * len(logits) if isinstance(head, str) else head)
+        discrepancies = torch.zeros(len(logits)) if teacher is None else losses.discrepancy(logits, teacher)
+        heads = [head] * len(logits) if isinstance(head, str) else head
+        return cls(labels[:, 0], scores[:, 0], labels[:, 1], discrepancies, heads)
 
     @classmethod
     def merge(cls, parts: Sequence[Self], order: list[int]) -> Self:
         """The parts end to end, then in `order`."""
-        columns = zip(*((part.labels, part.scores, part.runners_up) for part in parts), strict=True)
-        labels, scores, runners_up = (torch.cat(column)[order] for column in columns)
+        columns = zip(*((part.labels, part.scores, part.runners_up, part.discrepancies) for part in parts), strict=True)
+        labels, scores, runners_up, discrepancies = (torch.cat(column)[order] for column in columns)
         heads = [head for part in parts for head in part.heads]
-        return cls(labels, scores, runners_up, [heads[at] for at in order])
+        return cls(labels, scores, runners_up, discrepancies, [heads[at] for at in order])
 
     def rows(self, file_names: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str | float]]:
         columns = file_names, self.labels.tolist(), self.scores.tolist(), self.heads, self.runners_up.tolist()
@@ -48,7 +56,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The [N, d] embeddings of a set's images, and those of its captions with the rows that they belong to."""
+    """The features of a set's images, and the embeddings of its captions with the rows that they belong to."""
 
     images: Tensor
     captions: Tensor | None = None
@@ -56,19 +64,36 @@ class Embeddings:
 
 
 @torch.no_grad()
-def head_logits(model: SffdaForImageClassification, embeddings: Embeddings) -> dict[str, Tensor]:
-    """Each head's [N, K] logits. The student leaves an image without a caption to the image-only head."""
+def head_logits(model: Classifier, embeddings: Embeddings) -> dict[str, Tensor]:
+    """Each head's [N, K] logits. The student leaves to the image-only head the images that it cannot answer."""
     images = embeddings.images.to(model.device)
-    logits = {"image-only": model.image_head(images).cpu()}
-    if model.config.has_student and embeddings.captions is not None:
-        rows, logits["student"] = list(embeddings.captioned), logits["image-only"].clone()
-        logits["student"][rows] = model.student_head(images[rows], embeddings.captions.to(model.device)).cpu()
+    logits = {name: values.cpu() for name, values in model.image_logits(images).items()}
+    if isinstance(model, SffdaForImageClassification) and (rows := _student_rows(model, embeddings)):
+        captions = None if embeddings.captions is None else embeddings.captions.to(model.device)
+        logits["student"] = logits["image-only"].clone()
+        logits["student"][rows] = model.student_logits(images[rows], captions).cpu()
     return logits
 
 
-def predict_heads(model: SffdaForImageClassification, embeddings: Embeddings) -> dict[str, Predictions]:
-    captioned, rows = set(embeddings.captioned), range(len(embeddings.images))
-    return {
-        head: Predictions.from_logits(logits, [head if row in captioned else "image-only" for row in rows])
-        for head, logits in head_logits(model, embeddings).items()
-    }
+def predict_heads(model: Classifier, embeddings: Embeddings) -> dict[str, Predictions]:
+    logits = head_logits(model, embeddings)
+    student = logits.pop("student", None)
+    heads = {name: Predictions.from_logits(values, name) for name, values in logits.items()}
+    if student is not None:
+        rows = set(_student_rows(model, embeddings))
+        chosen = ["student" if row in rows else "image-only" for row in range(len(student))]
+        heads["student"] = Predictions.from_logits(student, chosen, teacher=logits["image-only"])
+    return heads
+
+
+@torch.no_grad()
+def baseline_heads(model: SffdaForImageClassification, images: Tensor) -> dict[str, Predictions]:
+    """What a model that has not been adapted yet says about images with these features."""
+    logits = model.baseline_logits(images.to(model.device))
+    return {name: Predictions.from_logits(values, name) for name, values in logits.items()}
+
+
+def _student_rows(model: Classifier, embeddings: Embeddings) -> list[int]:
+    if not model.has_student:
+        return []
+    return list(embeddings.captioned if model.reads_captions else range(len(embeddings.images)))

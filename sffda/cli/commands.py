@@ -1,12 +1,11 @@
 """What each command does. Results go to stdout, and all else to stderr."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import sffda
-from sffda.cli.process import prepare_process
+from sffda.cli.process import is_main, prepare_process
 from sffda.data.files import format_csv, write_atomically
 from sffda.errors import UserError
 from sffda.settings import Settings
@@ -14,13 +13,13 @@ from sffda.settings import Settings
 DEFAULT_OUTPUT = "sffda-output"
 
 
-def adapt(config: str | None = None, defaults: dict[str, Any] | None = None, **options: Any) -> None:
+def adapt(config: list[str] | None = None, defaults: dict[str, Any] | None = None, **options: Any) -> None:
     """Adapt a model to unlabeled images and save it."""
     settings = Settings.gather(options, config, {"output": DEFAULT_OUTPUT, **(defaults or {})})
     prepare_process()
     from sffda.adaptation import run
 
-    print(run(settings).summary())
+    _say(run(settings).summary())
 
 
 def predict(output: Path | None = None, overwrite: bool = False, **options: Any) -> None:
@@ -29,10 +28,10 @@ def predict(output: Path | None = None, overwrite: bool = False, **options: Any)
         _check_predictions_file(output, overwrite)
     prepare_process()
     text = format_csv(sffda.predict(**options))
-    if output:
+    if not output:
+        _say(text.removesuffix("\n"))
+    elif is_main():
         write_atomically(output, text)
-    else:
-        sys.stdout.write(text)
 
 
 def _check_predictions_file(path: Path, overwrite: bool) -> None:
@@ -48,14 +47,45 @@ def _check_predictions_file(path: Path, overwrite: bool) -> None:
 def evaluate(**options: Any) -> None:
     """Score a model against labels, as JSON."""
     prepare_process()
-    print(json.dumps(sffda.evaluate(**options), indent=2, ensure_ascii=False))
+    _say(json.dumps(sffda.evaluate(**options), indent=2, ensure_ascii=False))
+
+
+def caption(output: Path, **options: Any) -> None:
+    """Describe the images that have no caption yet, as JSON lines."""
+    prepare_process()
+    _say(f"{len(sffda.caption(output=output, **options)):,} images have a caption in {output}")
+
+
+def dataset(**options: Any) -> None:
+    """Join images and captions into a dataset with a card."""
+    prepare_process()
+    print(sffda.dataset(**options))
+
+
+def push(**options: Any) -> None:
+    """Upload a checkpoint, its card and its run.yaml to the Hub."""
+    prepare_process()
+    print(sffda.push(**options))
+
+
+def export(**options: Any) -> None:
+    """Write a model that runs without remote code."""
+    prepare_process()
+    from sffda.exporting import summary
+
+    print(f"Saved to {options['output']}. {summary(sffda.export(**options))}")
 
 
 def cache(clear: bool = False) -> None:
-    """Show the cache of encoded images and texts, or clear it."""
+    """Show the cache of encoded images, texts and captions, or clear it."""
     from sffda.training.store import Store
 
     store = Store()
     if clear:
         store.clear()
     print(f"{store.root}: {store.size() / 1e9:.2f} GB of at most {store.limit / 1e9:g} GB")
+
+
+def _say(text: str) -> None:
+    if is_main():
+        print(text)

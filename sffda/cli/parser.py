@@ -1,20 +1,28 @@
 """The commands and their flags. A flag that is not given is absent, so that a config file can set it."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from sffda import __version__
+from sffda.captioners.options import CaptionOptions
 from sffda.cli import commands
+from sffda.data.options import DataOptions
 from sffda.errors import UserError, suggestion
+from sffda.methods import from_file, names_a_file
+from sffda.options import flag
 from sffda.settings import METHOD_FIELDS, RunOptions
 from sffda.training.arguments import SCHEDULES, TrainingArguments
 
 _FIELDS = RunOptions.model_fields | TrainingArguments.model_fields | METHOD_FIELDS
-_INPUT_FLAGS = ("root", "captions", "classes", "template", "precision")
+_DATA, _CAPTIONING, _TRAINING = (group.model_fields for group in (DataOptions, CaptionOptions, TrainingArguments))
+_INPUTS = _DATA | _CAPTIONING
+_IMAGES = "A folder of images, a file that lists them, one image, parquet or a Hub id."
+_CONFIG = "YAML with any of these options, such as a run.yaml, or a packaged config. Later ones override earlier ones."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,36 +41,82 @@ class _Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """If the command line `words` name a method in a file, its options become flags too."""
     parser = _Parser(prog="sffda", description="Adapt CLIP or SigLIP to your own unlabeled images.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., None]) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        subparser = subparsers.add_parser(run.__name__.replace("_", "-"), help=run.__doc__, description=run.__doc__)
         subparser.set_defaults(command=run)
         return subparser
 
+    objective = METHOD_FIELDS | _own_fields(words)
     adapt = command(commands.adapt)
     adapt.add_argument("data", nargs="?", metavar="DATA", help=_FIELDS["data"].description)
-    adapt.add_argument("--config", metavar="FILE", help="YAML with any of these options, such as an earlier run.yaml.")
-    _add_flags(adapt, {name: field for name, field in RunOptions.model_fields.items() if name != "data"})
-    _add_flags(adapt.add_argument_group("training"), TrainingArguments.model_fields)
-    _add_flags(adapt.add_argument_group("objective"), METHOD_FIELDS)
+    adapt.add_argument("--config", action="append", metavar="FILE", help=_CONFIG)
+    _add_flags(adapt, _named(*(name for name in RunOptions.model_fields if name not in {"data", *_INPUTS})))
+    _add_groups(adapt, data=_DATA, captioning=_CAPTIONING, training=_TRAINING, objective=objective)
 
     predict, evaluate = command(commands.predict), command(commands.evaluate)
     for subparser in (predict, evaluate):
-        subparser.add_argument("model", metavar="MODEL", help="An adapted model, or a stock CLIP or SigLIP.")
-        subparser.add_argument("data", metavar="DATA", help="A folder of images, a file that lists them, or one image.")
-        _add_flags(subparser, {name: _FIELDS[name] for name in _INPUT_FLAGS})
+        subparser.add_argument("model", metavar="MODEL", help="An adapted model, a classifier, or a stock backbone.")
+        subparser.add_argument("data", metavar="DATA", help=_IMAGES)
+        _add_flags(subparser, _named("classes", "template", "precision"))
+        _add_groups(subparser, data=_DATA, captioning=_CAPTIONING)
     predict.add_argument("--output", type=Path, metavar="FILE", help="Write the CSV here, not to stdout.")
     predict.add_argument("--overwrite", action="store_true", help="Replace an output that is not earlier predictions.")
     evaluate.add_argument("--labels", metavar="FILE", help="A CSV of file_name and label, such as to-label.csv.")
     evaluate.add_argument("--against", metavar="MODEL", help="Compare with this model, not with zero-shot.")
     evaluate.add_argument("--to-label", metavar="FILE", help="Write a sample of the images on which the two differ.")
 
+    caption = command(commands.caption)
+    caption.add_argument("data", metavar="DATA", help=_IMAGES)
+    caption.add_argument(
+        "--output", type=Path, required=True, metavar="FILE", help="The JSONL file to write or add to."
+    )
+    _add_flags(caption, _CAPTIONING | _named("precision"))
+    _add_groups(caption, data=_DATA)
+
+    dataset = command(commands.dataset)
+    dataset.add_argument("data", metavar="DATA", help=_IMAGES)
+    dataset.add_argument("--output", metavar="DIR", help="The folder for the dataset.")
+    dataset.add_argument("--push-to-hub", metavar="REPO", help="The repository to upload it to, images and all.")
+    _add_flags(dataset, _named("classes", "public", "overwrite"))
+    _add_groups(dataset, data=_DATA)
+
+    push = command(commands.push)
+    push.add_argument("model", metavar="MODEL", help="The output folder of a run.")
+    push.add_argument("repo_id", metavar="REPO", help="The repository, such as me/pets.")
+    _add_flags(push, _named("public"))
+
+    export = command(commands.export)
+    export.add_argument("model", metavar="MODEL", help="An adapted model.")
+    export.add_argument("data", nargs="?", metavar="DATA", help="Images to check it on. By default, the run's own.")
+    export.add_argument("--format", choices=("stock", "onnx"), help="A CLIPModel or SiglipModel (default), or ONNX.")
+    export.add_argument("--output", required=True, metavar="DIR", help="The folder for the export.")
+    _add_flags(export, _named("overwrite"))
+    _add_groups(export, data=_DATA)
+
     command(commands.cache).add_argument("--clear", action="store_true", help="Delete all that it holds.")
     return parser
+
+
+def _own_fields(words: Sequence[str]) -> dict[str, FieldInfo]:
+    pairs = pairwise(part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word]))
+    files = [value for option, value in pairs if option == "--method" and names_a_file(value)]
+    fields = {name: field for file in files for name, field in from_file(file).options.model_fields.items()}
+    return {name: field for name, field in fields.items() if name not in _FIELDS}
+
+
+def _named(*names: str) -> dict[str, FieldInfo]:
+    return {name: _FIELDS[name] for name in names}
+
+
+def _add_groups(parser: argparse.ArgumentParser, **groups: Mapping[str, FieldInfo]) -> None:
+    for title, fields in groups.items():
+        _add_flags(parser.add_argument_group(title), fields)
 
 
 def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInfo]) -> None:
@@ -72,9 +126,9 @@ def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInf
         options: dict[str, Any] = {"choices": choices} if choices else {"metavar": name.rpartition("_")[2].upper()}
         if bool in kinds:
             options = {"action": argparse.BooleanOptionalAction}
-        elif name == "template":
+        elif name in ("template", "filter"):
             options["action"] = "append"
         default = ", ".join(f"{values[name]} for {train}" for train, values in SCHEDULES.items() if name in values)
         default = default or (field.default if field.default is not None and field.annotation is not bool else "")
-        text = f"{field.description} Default: {default}." if default != "" else str(field.description)
-        parser.add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **options)
+        text = (field.description or "") + (f" Default: {default}." if default != "" else "")
+        parser.add_argument(flag(name), help=text.replace("%", "%%"), **options)

@@ -12,7 +12,6 @@ def prepare_process() -> None:
     """Import the libraries and set up logging. A command calls it once its arguments have been accepted."""
     log = logging.getLogger("sffda")
     log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO)
     keep_freed_memory()
 
     gc.disable()  # The imports make a million lasting objects, which the collector would walk again and again.
@@ -25,11 +24,22 @@ def prepare_process() -> None:
     gc.freeze()
     gc.enable()
 
+    log.setLevel(logging.INFO if is_main() else logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(
+        logging.ERROR
+    )  # It reports each retry of what then fails in one line.
+
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
         huggingface_hub.utils.enable_progress_bars()  # Downloads are slow enough to deserve theirs.
+
+
+def is_main() -> bool:
+    from sffda import processes
+
+    return processes.is_main()
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,7 @@
 """Caption files: JSON lines, CSV, or one JSON object from path to caption."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ from sffda.data.files import field_name, parse_json, read_csv, read_text
 from sffda.errors import UserError
 
 COLUMNS = ("file_name", "caption")
+MAX_CHARACTERS = 20_000
 
 
 def read_captions(path: Path) -> list[tuple[str, str]]:
@@ -24,13 +27,20 @@ def read_captions(path: Path) -> list[tuple[str, str]]:
     return [(str(name), text) for name, caption in rows if (text := caption_text(caption, f"{name!r} in {path}"))]
 
 
+def format_captions(rows: Iterable[tuple[str, str]]) -> str:
+    """JSON lines, from (path, caption) pairs."""
+    return "".join(json.dumps(dict(zip(COLUMNS, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
+
+
 def caption_text(caption: Any, owner: str) -> str | None:
     """A caption on one line, or None if it is empty."""
     if isinstance(caption, list | dict):
         raise UserError(f"The caption of {owner} is not text. Give one string for each image.")
     if caption is None or caption != caption:  # pandas writes a missing cell as NaN
         return None
-    return " ".join(str(caption).split()) or None
+    if len(text := str(caption)) > MAX_CHARACTERS:
+        raise UserError(f"The caption of {owner} has more than {MAX_CHARACTERS:,} characters. Shorten it.")
+    return " ".join(text.split()) or None
 
 
 def _row(record: Any, where: str) -> tuple[Any, ...]:

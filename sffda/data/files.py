@@ -6,7 +6,8 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -94,13 +95,26 @@ def format_csv(rows: Sequence[Mapping[str, object]], header: Sequence[str] | Non
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replace a file, or fail and leave it as it was."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`. A failure leaves `path` as it was."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", newline="")
+        yield partial
+        flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Put a file on the disk before it is renamed, or a loss of power could leave the new name on an empty one."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _escaped(cell: str) -> str:

@@ -5,10 +5,12 @@ import random
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from sffda.models.viewing import as_viewed
+
+MAX_PIXELS = 178_000_000  # Pillow refuses little more.
 EXTENSIONS = frozenset(
     (".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 )
@@ -22,34 +24,30 @@ class UnreadableImage(Exception):
     """The file is missing, empty, cut short, too large or not an image."""
 
 
-def digest(image: StoredImage) -> str:
-    """A hash of the file's content."""
-    return xxhash.xxh3_128_hexdigest(_content(image))
-
-
-def decode(image: StoredImage, size: int) -> Image.Image:
-    """The upright RGB image, for a model that will shrink it to `size`."""
-    content = _content(image)
+def digest(image: StoredImage) -> str | None:
+    """A hash of the file's content, if it can be read."""
     try:
-        opened = Image.open(io.BytesIO(content))
-        # JPEG can decode at a half, a quarter or an eighth. Three times the final size leaves no visible trace.
-        opened.draft(None, (3 * size, 3 * size))
-        ImageOps.exif_transpose(opened, in_place=True)
-        return as_viewed(opened)
+        return xxhash.xxh3_128_hexdigest(content(image))
+    except UnreadableImage:
+        return None
+
+
+def decode(image: StoredImage, size: int, key: str | None = None) -> Image.Image:
+    """The image as a viewer shows it, for a model that will shrink it to `size`. `key` is its earlier `digest`."""
+    stored = content(image)
+    if key and key != xxhash.xxh3_128_hexdigest(stored):
+        raise UnreadableImage("it changed during the run")
+    try:
+        opened = Image.open(io.BytesIO(stored))
+        if opened.width * opened.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return as_viewed(opened, size)
     except UnidentifiedImageError:
-        raise UnreadableImage("not an image" if content else "an empty file") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UnreadableImage(str(error)) from None
-
-
-def as_viewed(image: Image.Image) -> Image.Image:
-    """RGB, with deep greys scaled, not clipped, and with white behind transparency."""
-    if image.mode.startswith("I") or image.mode == "F":
-        white = 1.0 if image.mode == "F" else 65535
-        image = Image.fromarray((np.asarray(image) * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        raise UnreadableImage("not an image" if stored else "an empty file") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"it has more than {MAX_PIXELS // 10**6} million pixels") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise UnreadableImage(str(error).strip()) from None
 
 
 def augment(image: Image.Image, kind: Augmentation, size: int, rng: random.Random) -> Image.Image:
@@ -61,7 +59,7 @@ def augment(image: Image.Image, kind: Augmentation, size: int, rng: random.Rando
     return ImageOps.mirror(image) if kind != "none" and rng.random() < 0.5 else image
 
 
-def _content(image: StoredImage | None) -> bytes:
+def content(image: StoredImage | None) -> bytes:
     if image is None:
         raise UnreadableImage("an empty cell")
     try:

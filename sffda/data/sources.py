@@ -1,82 +1,59 @@
-"""DATA in each of its forms: a folder, a list file, one image or a `datasets.Dataset`."""
+"""DATA in each of its forms: a folder, a list file, one image or a table."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import datasets
 
-from sffda.data.captions import caption_text
 from sffda.data.files import read_text
 from sffda.data.images import EXTENSIONS
+from sffda.data.options import DataOptions, is_hub_id
+from sffda.data.tables import from_dataset, open_table
 from sffda.data.target import FEATURES, Target
 from sffda.errors import UserError
+from sffda.options import flag
 
 Data: TypeAlias = str | Path | datasets.Dataset
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+_SAVED_TABLES = ("**/*.parquet", "state.json", "dataset_dict.json")
 _LIST_LINE = re.compile(rf'"?(.*(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
 
 
-def load_target(data: Data, root: str | Path | None = None, captions: str | Path | None = None) -> Target:
-    """Find DATA's images without opening them, and join a caption file to them."""
-    if isinstance(data, datasets.Dataset):
-        target = from_dataset(data)
-    elif not isinstance(data, str | Path):
+def load_target(
+    data: Data, root: str | Path | None = None, captions: str | Path | None = None, **options: Any
+) -> Target:
+    """Find DATA's images without opening them, and join a caption file to them. The keywords are `DataOptions`."""
+    asked = DataOptions(root=root, captions=captions, **options)
+    if not isinstance(data, str | Path | datasets.Dataset):
         raise UserError(f"DATA is a {type(data).__name__}. Give a folder, a list file or one datasets.Dataset.")
-    elif (path := Path(data).expanduser().absolute()).is_dir():
-        target = _from_folder(path)
-    elif not path.exists():
-        raise UserError(f"There is no {data}. Give a folder of images or a list file.")
-    elif path.suffix.lower() in EXTENSIONS:
-        target = _from_files(path.parent, [path.name], [()], [])
-    else:
-        target = _from_list(path, Path(root).expanduser().absolute() if root else path.parent)
-    if not len(target):
+    target: Target | None
+    if isinstance(data, datasets.Dataset):
+        target = from_dataset(data, asked)
+    elif is_hub_id(data):
+        target = from_dataset(open_table(data, asked), asked)
+    elif not (path := Path(data).expanduser().absolute()).exists():
+        raise UserError(f"There is no {data}. Give a folder of images, a list file, parquet or a Hub id.")
+    elif target := _from_path(path, asked):
+        if unused := asked.model_dump(exclude_none=True, exclude={"root", "captions"}):
+            raise UserError(f"{flag(next(iter(unused)))} is for a dataset, and {data} holds image files. Leave it out.")
+    elif path.suffix.lower() == ".parquet" or any(any(path.glob(pattern)) for pattern in _SAVED_TABLES):
+        target = from_dataset(open_table(path, asked), asked)
+    if not target:
         raise UserError(f"Found no images in {data}. Give files of these types: {' '.join(sorted(EXTENSIONS))}.")
-    return target.with_captions(Path(captions).expanduser()) if captions else target
+    return target.with_caption_file(asked.captions) if asked.captions else target
 
 
-def from_dataset(dataset: datasets.Dataset) -> Target:
-    """The image column and the `ClassLabel` are found by type; `caption` and `file_name` by name."""
-    features, rows = dataset.features, range(len(dataset))
-    images = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
-    if len(images) != 1 and "image" not in images:
-        raise UserError(
-            f"The dataset has {len(images)} Image columns. Give it one, as with cast_column('image', Image())."
-        )
-    image = "image" if "image" in images else images[0]
-    dataset = dataset.with_format(None).cast_column(image, FEATURES["image"])
-
-    typed = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
-    label = "label" if "label" in features else typed[0] if len(typed) == 1 else None
-    values = dataset[label][:] if label else [None] * len(rows)
-    class_names = sorted({value for value in values if isinstance(value, str) and value.strip()})
-    if label in typed:
-        class_names = features[label].names
-        values = [class_names[value] if value is not None and value >= 0 else None for value in values]
-
-    names = dataset["file_name"][:] if "file_name" in features else _stored_names(dataset, image)
-    texts = dataset["caption"][:] if "caption" in features else [None] * len(rows)
-    table = dataset.select_columns(image)
-    table = table if image == "image" else table.rename_column(image, "image")
-    table = table.add_column("file_name", [str(name) for name in names], feature=FEATURES["file_name"])
-    captions = [caption_text(text, f"row {row}") for row, text in enumerate(texts)]
-    table = table.add_column("caption", captions, feature=FEATURES["caption"])
-    return Target(table, [(value,) if isinstance(value, str | int) else () for value in values], class_names)
-
-
-def _stored_names(dataset: datasets.Dataset, column: str) -> Sequence[object]:
-    """The images' own paths below their common folder, where they tell the rows apart; else row numbers."""
-    paths = [cell and cell["path"] for cell in dataset[column]]
-    if not paths or not all(paths) or len(set(paths)) < len(paths):
-        return range(len(paths))
-    files = [Path(path).absolute() for path in paths]
-    common = os.path.commonpath([file.parent for file in files])
-    return [file.relative_to(common).as_posix() for file in files]
+def _from_path(path: Path, asked: DataOptions) -> Target | None:
+    if path.is_dir():
+        return _from_folder(path)
+    if path.suffix.lower() in EXTENSIONS:
+        return _from_files(path.parent, [path.name], [()], [])
+    return None if path.suffix.lower() == ".parquet" else _from_list(path, asked.root or path.parent)
 
 
 def _from_files(root: Path, names: list[str], clues: list[tuple[str | int, ...]], class_names: list[str]) -> Target:

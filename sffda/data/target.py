@@ -15,6 +15,7 @@ from sffda.data.images import digest
 from sffda.data.joining import join_by_path
 from sffda.errors import UserError
 
+KEY = "sffda_key"
 FEATURES = datasets.Features(
     file_name=datasets.Value("string"), image=datasets.Image(decode=False), caption=datasets.Value("string")
 )
@@ -59,15 +60,22 @@ class Target:
             known = {n: find(str(n)) if named else n for n in numbers if named or 0 <= n < len(class_names)}
         return [next((known[clue] for clue in clues if known.get(clue) is not None), None) for clues in self.clues]
 
+    def keyed(self) -> Self:
+        """With a column of the images' content hashes, so that each file is hashed once and a change is noticed."""
+        return self if KEY in self.dataset.column_names else self._with(KEY, image_keys(self.dataset))
+
     def digest(self) -> str:
         """A hash of the images' names and content."""
-        files = sorted(zip(self.file_names, map(digest, self.dataset["image"]), strict=True))
+        files = sorted(zip(self.file_names, image_keys(self.dataset), strict=True))
         return xxhash.xxh3_128_hexdigest(repr(files).encode())
 
     def select(self, rows: Sequence[int]) -> Self:
         return replace(self, dataset=self.dataset.select(rows), clues=[self.clues[row] for row in rows])
 
-    def with_captions(self, path: Path) -> Self:
+    def with_captions(self, captions: Sequence[str | None]) -> Self:
+        return self._with("caption", captions)
+
+    def with_caption_file(self, path: Path) -> Self:
         rows = read_captions(path)
         captions = join_by_path(rows, self.file_names, path, self.root)
         if not any(captions):
@@ -76,5 +84,23 @@ class Target:
                 f"No caption in {path} matches an image: {found}, and the images are named like "
                 f"{self.file_names[0]!r}. Give each caption its image's path."
             )
-        column = self.dataset.remove_columns("caption").add_column("caption", captions, feature=FEATURES["caption"])
-        return replace(self, dataset=column)
+        return self.with_captions(captions)
+
+    def _with(self, column: str, texts: Sequence[str | None]) -> Self:
+        return replace(self, dataset=with_text_column(self.dataset, column, texts))
+
+
+def with_text_column(dataset: datasets.Dataset, column: str, texts: Sequence[str | None]) -> datasets.Dataset:
+    others = dataset.select_columns([name for name in dataset.column_names if name != column])
+    return others.add_column(column, list(texts), feature=datasets.Value("string"))
+
+
+def stored_images(dataset: datasets.Dataset) -> datasets.Dataset:
+    return dataset.select_columns("image").cast_column("image", FEATURES["image"])
+
+
+def image_keys(dataset: datasets.Dataset) -> list[str]:
+    """A hash of each image's content. A file that cannot be read gets a key of its own."""
+    if KEY in dataset.column_names:
+        return dataset[KEY][:]
+    return [digest(image) or f"unreadable-{row}" for row, image in enumerate(stored_images(dataset)["image"])]

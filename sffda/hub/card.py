@@ -1,18 +1,21 @@
-"""The model card of a run."""
+"""Model cards. None holds a local path, a file name or a caption."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers.utils import cached_file
 
-from sffda import __version__
 from sffda.models import SffdaConfig
+from sffda.models.publishing import PLACEHOLDER, without_locations
+from sffda.options import flag
 
 _BODY = """
 # {title}
 
-An image classifier of {count} classes, made from {base} with sffda {version} (method `{method}`).
-It was adapted to {images:,} images without their labels.
+An image classifier of {count} classes, made from {base} with sffda (method `{method}`).
+It was adapted to {images:,} images{dataset} without their labels.
 
 ## Use
 
@@ -36,15 +39,20 @@ With sffda installed, `sffda predict MODEL FOLDER` classifies a folder and runs 
 ## Limits
 
 - It was fitted to one set of images. On another domain it may do worse than its backbone.
-- It answers with one of its classes, whatever the image shows.
-- It inherits its backbone's biases and licence.
+- {answers}
+- It inherits its backbone's biases and licence{licence}.
 
 ## Repeat the run
 
+With your copies of the inputs in place of the capitals:
+
 ```
-sffda adapt --config run.yaml --output new-folder
+{command}
 ```
+
+The run used {versions}, on {device} in {precision}.
 """
+_UNUSED_IN_A_REPEAT = ("output", "logging_dir")
 
 
 def plain(text: str) -> str:
@@ -52,42 +60,82 @@ def plain(text: str) -> str:
     return re.sub(r"[^\w ,'+-]|(?<![^\W_])[_+-]", lambda match: f"&#{ord(match[0])};", text)
 
 
-def model_card(config: SffdaConfig, method: str, metrics: dict[str, Any]) -> ModelCard:
-    """A card that holds no local path, file name or caption."""
+def licence_of(model: str) -> dict[str, str]:
+    """The licence fields of a model's own card. Without a card, or without the network, there are none."""
+    try:
+        data = ModelCard.load(cached_file(model, "README.md"), ignore_metadata_errors=True).data
+    except (OSError, ValueError):
+        return {}
+    names = "license", "license_name", "license_link"
+    return {name: value for name in names if isinstance(value := data.get(name), str)}
+
+
+def card_text(body: str, base_model: str | None, **metadata: Any) -> str:
+    data = ModelCardData(base_model=base_model, **{"library_name": "transformers"} | metadata)
+    return f"---\n{data.to_yaml()}\n---\n{body}"
+
+
+def named(base_model: str | None) -> str:
+    return f"`{base_model}`" if base_model else "a local checkpoint"
+
+
+def listed(class_names: Sequence[str]) -> str:
+    return ", ".join(map(plain, class_names))
+
+
+def model_card(config: SffdaConfig, run: dict[str, Any], metrics: dict[str, Any]) -> str:
+    """The card of a run, from the content of its run.yaml and metrics.json."""
+    asked, decided = run["asked"], run["decided"]
+    method, dataset, licence = decided["method"], decided["dataset"], licence_of(asked["model"])
     scored = {name: scores for name, scores in metrics["heads"].items() if scores}
+    scored = dict(sorted(scored.items(), key=lambda head: head[0] != "image-only"))  # the one that users deploy
     title = f"{(config.base_model or config.vlm_config.model_type).rpartition('/')[2]}-{method}"
-    results = [
-        EvalResult(
-            "image-classification", "imagefolder", "Adaptation images", "accuracy", scores["accuracy"], metric_name=name
-        )
-        for name, scores in scored.items()
-    ]
-    data = ModelCardData(
-        base_model=config.base_model,
-        library_name="transformers",
+    where = "image-classification", dataset or "imagefolder", dataset or "Adaptation images"
+    results = [EvalResult(*where, "accuracy", scores["accuracy"], metric_name=name) for name, scores in scored.items()]
+    body = _BODY.format(
+        title=plain(title),
+        count=len(config.class_prompts),
+        base=named(config.base_model),
+        method=method,
+        images=metrics["images"],
+        dataset=f" of `{dataset}`" if dataset else "",
+        results=_results(scored, metrics),
+        classes=listed(list(config.id2label.values())),
+        answers="It answers with one of its classes, whatever the image shows.",
+        licence=f" ({plain(licence['license'])})" if "license" in licence else "",
+        command=_command(asked),
+        versions=", ".join(f"{package} {number}" for package, number in decided["versions"].items()),
+        device=decided["device"].upper(),
+        precision=decided["precision"],
+    )
+    return card_text(
+        body,
+        config.base_model,
+        datasets=[dataset] if dataset else None,
         pipeline_tag="image-classification",
         tags=["sffda", "domain-adaptation", method],
         model_name=title,
         eval_results=results or None,
+        **licence,
     )
-    body = _BODY.format(
-        title=plain(title),
-        count=config.num_labels,
-        base=f"`{config.base_model}`" if config.base_model else "a local checkpoint",
-        version=__version__,
-        method=method,
-        images=metrics["images"],
-        results=_table(scored, metrics["labelled"])
-        if scored
-        else "The images had no labels, so accuracy was not measured.",
-        classes=", ".join(plain(name) for name in config.id2label.values()),
-    )
-    return ModelCard(f"---\n{data.to_yaml()}\n---\n{body}")
 
 
-def _table(heads: dict[str, dict[str, float]], labelled: int) -> str:
+def _command(asked: dict[str, Any]) -> str:
+    """A pushed run.yaml holds no local path, so the command gives each one again."""
+    hidden = [name for name, value in without_locations(asked).items() if value in (PLACEHOLDER, "<Dataset>")]
+    words = ["DATA" if name == "data" else f"{flag(name)} {name.upper()}" for name in hidden]
+    given = [word for name, word in zip(hidden, words, strict=True) if name not in _UNUSED_IN_A_REPEAT]
+    return " ".join(["sffda adapt", *given, "--config run.yaml --output new-folder"])
+
+
+def _results(heads: dict[str, dict[str, float]], metrics: dict[str, Any]) -> str:
+    changed = (
+        f'{metrics["changed"]:,} answers differ from zero-shot. The verdict without labels: "{metrics["verdict"]}".'
+    )
+    if not heads:
+        return f"The images had no labels, so accuracy was not measured. {changed}"
     columns = "accuracy", "mean_class_accuracy", "calibration_error"
     rows = [["head", *(column.replace("_", " ") for column in columns)], ["---"] * (1 + len(columns))]
     rows += [[name, *(f"{scores[column]:.1f}" for column in columns)] for name, scores in heads.items()]
-    intro = f"In percent, on the {labelled:,} adaptation images that have a label. Only this table used the labels."
-    return "\n".join([intro, "", *(f"| {' | '.join(row)} |" for row in rows)])
+    intro = f"In percent, on the {metrics['labelled']:,} adaptation images that have a label, used for nothing else."
+    return "\n".join([intro, "", *(f"| {' | '.join(row)} |" for row in rows), "", changed])

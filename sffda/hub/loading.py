@@ -3,38 +3,57 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, Literal
 
+from huggingface_hub.errors import HTTPError
+from PIL import Image
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig
+from transformers import AutoModelForImageClassification, PreTrainedConfig
 
-from sffda.errors import UserError
-from sffda.models import SffdaForImageClassification
-from sffda.training.hardware import choose_device
+from sffda import processes
+from sffda.errors import UserError, first_line
+from sffda.models import SffdaForImageClassification, StockClassifier
 
 
 @contextmanager
-def _explained(name: str | Path) -> Iterator[None]:
+def explained(name: str | Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"Cannot load the model {str(name)!r}: {cause}. Check the name, the network and your Hub token."
-        ) from error
+    except (OSError, ValueError, SafetensorError, UnpicklingError, HTTPError) as error:
+        fix = "" if isinstance(error, ValueError) else " Check the name, the network and your Hub token."
+        raise UserError(f"Cannot load the model {str(name)!r}: {first_line(error)}.{fix}") from error
 
 
-def is_adapted(name: str | Path) -> bool:
-    """Whether the checkpoint is one of ours, not a stock backbone."""
-    with _explained(name):
-        return PreTrainedConfig.get_config_dict(name)[0].get("model_type") == "sffda"
+def kind_of(name: str | Path) -> Literal["adapted", "classifier", "backbone"]:
+    """Whether the checkpoint is one of ours, another image classifier, or neither."""
+    with explained(name):
+        config = PreTrainedConfig.get_config_dict(name)[0]
+    if str(config.get("model_type")).startswith("sffda"):
+        return "adapted"
+    return (
+        "classifier" if any("ImageClassification" in each for each in config.get("architectures") or ()) else "backbone"
+    )
 
 
 def load_adapted(name: str | Path) -> SffdaForImageClassification:
-    with _explained(name):
-        return SffdaForImageClassification.from_pretrained(name)
+    with explained(name):
+        return AutoModelForImageClassification.from_pretrained(name, trust_remote_code=False)
 
 
-def load_backbone(name: str | Path, class_names: list[str], prompts: list[list[str]]) -> SffdaForImageClassification:
-    device = choose_device()
-    with _explained(name):
-        return SffdaForImageClassification.from_backbone(name, class_names, class_prompts=prompts, device=device)
+def load_classifier(name: str | Path, **options: Any) -> StockClassifier:
+    with explained(name):
+        return StockClassifier.from_pretrained(name, **options)
+
+
+def load_backbone(
+    name: str | Path, class_names: list[str], prompts: list[list[str]], stretch: bool = False
+) -> SffdaForImageClassification:
+    device = processes.state().device
+    with explained(name):
+        model = SffdaForImageClassification.from_backbone(name, class_names, class_prompts=prompts, device=device)
+    if stretch:
+        square = {"height": model.image_size, "width": model.image_size}
+        changes = {"size": square, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
+        model.image_processor = model.image_processor.from_dict(model.image_processor.to_dict() | changes)
+    return model

@@ -1,33 +1,58 @@
 """What a Trainer asks of an objective."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from sffda.models import SffdaForImageClassification
-from sffda.models.towers import Stem
+from sffda import processes
+from sffda.models.towers import Stem, Tower
+from sffda.options import Options
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's inputs, for `encode_images` and `encode_texts`.
+    """This process's share of a batch.
 
     Attributes:
-        rows: The images' positions in the training set.
+        images: The input of `encode_images`.
+        captions: The input of `encode_texts`, for a method that needs captions.
+        rows: The positions in the training set of the whole batch, over all processes.
+        pixels: The images' pixel values, for a method that needs them.
     """
 
     images: Tensor | Stem
-    captions: Tensor | Stem
+    captions: Tensor | Stem | None
     rows: Tensor
+    pixels: Tensor | None = None
+
+    def gather(self, values: Tensor) -> Tensor:
+        """From a row for each image of the share to a row for each of `rows`, with gradient."""
+        return processes.gather(values, len(self.rows))
 
 
 class Method(nn.Module):
-    """An objective. It holds the model and any state that only training needs."""
+    """An objective. It holds the model and any state that only training needs, all of it in `state_dict`.
 
-    model: SffdaForImageClassification
+    Attributes:
+        Config: The class of its options, which are the constructor's keywords and become `config`.
+        observed: What `forward` notes about a batch for later analysis, such as `pseudo_labels`.
+    """
 
-    def attach(self, model: SffdaForImageClassification) -> None:
+    Config: ClassVar[type[Options]] = Options
+    needs_captions = True
+    needs_pixels = False
+    model: Any
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.config: Any = self.Config(**options)
+        self.observed: dict[str, Tensor] = {}
+
+    def attach(self, model: Any) -> None:
         """Take the model, once its stems are frozen and before the first step."""
         self.model = model
 
@@ -35,8 +60,16 @@ class Method(nn.Module):
         """The new weights, which learn faster than the pretrained ones."""
         return []
 
+    def before_epoch(self, epoch: int, embed: Callable[[Tower], Tensor]) -> None:
+        """Update state from the whole set. `embed` gives an image tower's output for every image."""
+
     def before_step(self, step: int, steps_per_epoch: int) -> None:
         """Update state that has no gradient."""
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Any]:
+        """The [B, d] embeddings of the whole batch's images, and of their captions if there are any."""
+        images = batch.gather(self.model.encode_images(batch.images))
+        return images, None if batch.captions is None else batch.gather(self.model.encode_texts(batch.captions))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Named, weighted losses. They are recorded as they are, so that a curve shows learning and no schedule."""
@@ -50,3 +83,12 @@ class Method(nn.Module):
         """Leave the model ready for use. A returned method goes on to train the heads, on final embeddings."""
         self.model.use_anchors()
         return None
+
+    @contextmanager
+    def previewed(self) -> Iterator[None]:
+        """The model as it would be if training ended now. Training then goes on undisturbed."""
+        before = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        self.eval().finalize()
+        yield
+        for buffer, value in before:
+            buffer.copy_(value)

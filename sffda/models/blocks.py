@@ -4,7 +4,7 @@ B is the number of sequences, L their length and w the tower's width.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .kernels import Stock, attention, compute_dtype, feed_forward, linear
 
@@ -81,7 +81,10 @@ def run_block(block: Stock, hidden: Tensor, grid: Grid) -> Tensor:
 
 def run_last_block(block: Stock, hidden: Tensor, grid: Grid) -> Tensor:
     """One block, for the pooled tokens alone: [B, w]."""
-    layer, normed = block.self_attn, block.layer_norm1(hidden)
+    layer = block.self_attn
+    if type(layer.v_proj) is not nn.Linear:  # An adapter is not in the weight that the short cut reads.
+        return grid.pick(run_block(block, hidden, grid))
+    normed = block.layer_norm1(hidden)
     query = linear(layer.q_proj, grid.pick(normed)).unflatten(-1, (layer.num_heads, -1))
     to_key, to_value = ((part.weight, part.bias) for part in (layer.k_proj, layer.v_proj))
     return _finish(block, grid.pick(hidden), attend_once(query, grid.unpack(normed), to_key, to_value, grid.padding))

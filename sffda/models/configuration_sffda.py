@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # An option added since has a default that reads earlier checkpoints as they were written.
 
 
 class SffdaConfig(PreTrainedConfig):
@@ -14,6 +14,7 @@ class SffdaConfig(PreTrainedConfig):
         vlm_config: The `CLIPConfig` or `SiglipConfig` of the backbone.
         class_prompts: For each class in `id2label`, the sentences whose mean embedding is its anchor.
         has_student: Whether the student head has been trained.
+        student_reads_captions: Whether that head takes a caption's embedding beside the image's.
         base_model: The Hub id of the backbone, if it came from the Hub.
         format_version: The version of the checkpoint's layout.
     """
@@ -29,6 +30,7 @@ class SffdaConfig(PreTrainedConfig):
         has_student: bool = False,
         base_model: str | None = None,
         format_version: int = FORMAT_VERSION,
+        student_reads_captions: bool = True,
         **kwargs: Any,
     ) -> None:
         if format_version > FORMAT_VERSION:
@@ -39,6 +41,7 @@ class SffdaConfig(PreTrainedConfig):
         self.vlm_config = AutoConfig.for_model(**vlm_config) if isinstance(vlm_config, dict) else vlm_config
         self.class_prompts = class_prompts
         self.has_student = has_student
+        self.student_reads_captions = student_reads_captions
         self.base_model = base_model
         self.format_version = format_version
         # The base class writes this into the backbone's config, which would undo the choice of a loaded backbone.

@@ -24,19 +24,21 @@ class ImageHead(nn.Module):
 
 
 class StudentHead(nn.Module):
-    """The student h of Eq. 7, on the joined [B, d] embeddings of images and their captions."""
+    """The student h of Eq. 7, on the joined [B, d] embeddings of images and, if it reads them, their captions."""
 
-    def __init__(self, classes: int, width: int) -> None:
+    def __init__(self, classes: int, width: int, reads_captions: bool = True) -> None:
         super().__init__()
-        self.batch_norm = nn.BatchNorm1d(2 * width)
-        self.layer_norm = nn.LayerNorm(2 * width, eps=1e-6)
-        self.linear = nn.Linear(2 * width, classes, bias=False)
+        self.reads_captions = reads_captions
+        width *= 1 + reads_captions
+        self.batch_norm = nn.BatchNorm1d(width)
+        self.layer_norm = nn.LayerNorm(width, eps=1e-6)
+        self.linear = nn.Linear(width, classes, bias=False)
 
     def reset_parameters(self) -> None:
         self.batch_norm.reset_parameters()
         self.layer_norm.reset_parameters()
         nn.init.normal_(self.linear.weight, std=0.001)
 
-    def forward(self, images: Tensor, captions: Tensor) -> Tensor:
-        joined = torch.cat([images, captions], dim=1).to(self.linear.weight.dtype)
-        return self.linear(self.layer_norm(self.batch_norm(joined))).float()
+    def forward(self, images: Tensor, captions: Tensor | None = None) -> Tensor:
+        joined = torch.cat([images, captions], dim=1) if self.reads_captions and captions is not None else images
+        return self.linear(self.layer_norm(self.batch_norm(joined.to(self.linear.weight.dtype)))).float()

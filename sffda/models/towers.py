@@ -1,12 +1,14 @@
 """The image and text encoders of each backbone family, behind one interface: a frozen stem, then a tail."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .blocks import Grid, PrefixTree, attend_once, run_block, run_last_block
 from .kernels import Stock
@@ -14,7 +16,7 @@ from .kernels import Stock
 
 @dataclass(frozen=True)
 class Stem:
-    """The [B, L, w] activations after a tower's first `depth` blocks. Texts keep their token ids beside them."""
+    """The activations after a tower's first `depth` blocks. Texts keep their token ids beside them."""
 
     hidden: Tensor
     depth: int
@@ -27,86 +29,138 @@ class Tower(ABC):
     Attributes:
         split: How many blocks are in the frozen stem, or None if there is no stem.
         dtype: The precision of matrix products. Weights and embeddings stay in the model's own.
+        checkpointing: Whether the backward pass computes each block again, to save memory.
         run_block: The function that runs a block, which a trainer may compile.
     """
 
-    def __init__(self, backbone: Stock, transformer: Stock) -> None:
+    def __init__(self, backbone: Stock, encoder: Stock) -> None:
         self.backbone = backbone
-        self.transformer = transformer
+        self.encoder = encoder
         self.split: int | None = None
         self.dtype = torch.float32
-        self.run_block = run_block
+        self.checkpointing = False
+        self.run_block: Callable[[Stock, Tensor, Grid], Tensor] = run_block
 
     @property
     def blocks(self) -> nn.ModuleList:
-        return self.transformer.encoder.layers
-
-    @property
-    def device(self) -> torch.device:
-        return self.backbone.logit_scale.device
-
-    @property
-    def length(self) -> int:
-        """The number of tokens in the longest input."""
-        return self.transformer.embeddings.position_embedding.num_embeddings
+        return self.encoder.encoder.layers
 
     @property
     def entry(self) -> list[Stock]:
         """The modules before the first block."""
-        return [self.transformer.embeddings]
+        return [self.encoder.embeddings]
 
     @property
     @abstractmethod
     def exit(self) -> list[Stock]:
         """The modules after the last block."""
 
-    @abstractmethod
+    @property
+    def modules(self) -> list[Stock]:
+        return [*self.entry, *self.blocks, *self.exit]
+
+    @property
+    def trained(self) -> list[Stock]:
+        """The modules that training changes."""
+        return self.modules if self.split is None else [*self.blocks[self.split :], *self.exit]
+
+    @property
+    def adaptable(self) -> list[Stock]:
+        """The layers that LoRA adapts."""
+        return [layer for block in self.blocks for layer in (block.self_attn.q_proj, block.self_attn.v_proj)]
+
+    @property
+    def has_stem(self) -> bool:
+        return self.split is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.device
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the longest input."""
+        return self.encoder.embeddings.position_embedding.num_embeddings
+
+    @property
+    def signature(self) -> object:
+        """What decides the output besides the weights."""
+        config = self.encoder.config
+        return config.model_type, config.hidden_act, config.num_attention_heads, config.layer_norm_eps
+
+    def operations(self, start: int | None = None) -> int:
+        """About how many floating-point operations one input takes, from block `start` on."""
+        return 2 * self.length * sum(weight.numel() for weight in self.blocks[start:].parameters())
+
+    def stem_size(self) -> int:
+        """The most numbers that one input's stem holds."""
+        return self.length * self.encoder.config.hidden_size if self.has_stem else 0
+
     def grid(self, stem: Stem) -> Grid:
         """Which tokens see which, and which one is pooled."""
+        return Grid()
+
+    def embed(self, inputs: Tensor) -> Stem:
+        """What enters the first block."""
+        return Stem(nn.Sequential(*self.entry)(inputs.to(self.device, non_blocking=True)), depth=0)
 
     def stem(self, inputs: Tensor) -> Tensor | Stem:
         """All of the work on `inputs` that training cannot change."""
         if self.split is None:
             return inputs
-        with torch.no_grad(), self._autocast():
-            start = self._embed(inputs)
-            grid = self.grid(start)
-            hidden = grid.unpack(self._run(self.blocks[: self.split], grid.pack(start.hidden), grid))
-        return Stem(hidden.to(self.dtype), self.split, start.input_ids)
+        with torch.no_grad():
+            stem = self.advance(inputs, self.split)
+        return replace(stem, hidden=stem.hidden.to(self.dtype))
+
+    def advance(self, inputs: Tensor | Stem, depth: int) -> Stem:
+        """Every token after the first `depth` blocks."""
+        with self.autocast():
+            stem, grid, hidden = self._enter(inputs)
+            return Stem(grid.unpack(self._run(self.blocks[stem.depth : depth], hidden, grid)), depth, stem.input_ids)
 
     def encode(self, inputs: Tensor | Stem) -> Tensor:
         """Unit-length [B, d] embeddings of pixels or token ids, or of their `stem`."""
-        with self._autocast():
-            stem = inputs if isinstance(inputs, Stem) else self._embed(inputs)
-            grid = self.grid(stem)
-            hidden = stem.hidden.to(self.device, non_blocking=True).to(self.backbone.logit_scale.dtype)
-            pooled = self._pool(self.blocks[stem.depth :], grid.pack(hidden), grid)
+        with self.autocast():
+            stem, grid, hidden = self._enter(inputs)
+            pooled = self._pool(self.blocks[stem.depth :], hidden, grid)
         return F.normalize(pooled.float(), dim=-1)
 
-    def _autocast(self) -> AbstractContextManager[object]:
+    def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
-    def _embed(self, inputs: Tensor) -> Stem:
-        return Stem(nn.Sequential(*self.entry)(inputs.to(self.device, non_blocking=True)), depth=0)
+    def _enter(self, inputs: Tensor | Stem) -> tuple[Stem, Grid, Tensor]:
+        stem = inputs if isinstance(inputs, Stem) else self.embed(inputs)
+        grid = self.grid(stem)
+        return stem, grid, grid.pack(stem.hidden.to(self.device, non_blocking=True).to(self.backbone.dtype))
 
     def _run(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
         for block in blocks:
-            hidden = self.run_block(block, hidden, grid)
+            if self.checkpointing and torch.is_grad_enabled():
+                hidden = checkpoint(self.run_block, block, hidden, grid, use_reentrant=False)
+            else:
+                hidden = self.run_block(block, hidden, grid)
         return hidden
 
     def _pool(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
-        pooled = run_last_block(blocks[-1], self._run(blocks[:-1], hidden, grid), grid)
-        return nn.Sequential(*self.exit)(pooled)
+        hidden = self._run(blocks[:-1], hidden, grid)
+        return nn.Sequential(*self.exit)(run_last_block(blocks[-1], hidden, grid) if blocks else grid.pick(hidden))
 
 
 class TextTower(Tower):
     """A tower over token ids. They may stay on the host, where repeats are found without stalling the device."""
 
+    first_word = 0  # its position, after any start token
+
     def __init__(self, backbone: Stock) -> None:
         super().__init__(backbone, backbone.text_model)
 
+    @property
+    def trained(self) -> list[Stock]:
+        """As in the code of DSSG's authors, the token embeddings, the final norm and the projection stay fixed."""
+        return list(self.blocks[self.split :])
+
     def encode(self, inputs: Tensor | Stem) -> Tensor:
-        stem = inputs if isinstance(inputs, Stem) else self._embed(inputs)
+        stem = inputs if isinstance(inputs, Stem) else self.embed(inputs)
         assert stem.input_ids is not None
         distinct, rows = stem.input_ids.unique(dim=0, return_inverse=True)
         firsts = rows.new_zeros(len(distinct)).scatter_reduce(
@@ -117,8 +171,8 @@ class TextTower(Tower):
             super().encode(Stem(hidden, stem.depth, distinct)).index_select(0, rows.to(self.device, non_blocking=True))
         )
 
-    def _embed(self, inputs: Tensor) -> Stem:
-        return Stem(super()._embed(inputs).hidden, depth=0, input_ids=inputs.cpu())
+    def embed(self, inputs: Tensor) -> Stem:
+        return Stem(super().embed(inputs).hidden, depth=0, input_ids=inputs.cpu())
 
 
 class ClipVision(Tower):
@@ -127,24 +181,23 @@ class ClipVision(Tower):
 
     @property
     def entry(self) -> list[Stock]:
-        return [self.transformer.embeddings, self.transformer.pre_layrnorm]
+        return [self.encoder.embeddings, self.encoder.pre_layrnorm]
 
     @property
     def exit(self) -> list[Stock]:
-        return [self.transformer.post_layernorm, self.backbone.visual_projection]
-
-    def grid(self, stem: Stem) -> Grid:
-        return Grid(pooled=0)
+        return [self.encoder.post_layernorm, self.backbone.visual_projection]
 
 
 class ClipText(TextTower):
+    first_word = 1
+
     @property
     def exit(self) -> list[Stock]:
-        return [self.transformer.final_layer_norm, self.backbone.text_projection]
+        return [self.encoder.final_layer_norm, self.backbone.text_projection]
 
     def grid(self, stem: Stem) -> Grid:
         assert stem.input_ids is not None
-        end_token = self.transformer.config.eos_token_id
+        end_token = self.encoder.config.eos_token_id
         # OpenAI's configs say 2, which is wrong. Their end token is the vocabulary's last.
         is_end = stem.input_ids if end_token == 2 else (stem.input_ids == end_token).int()
         return PrefixTree(stem.input_ids, is_end.argmax(dim=1), self.device)
@@ -156,15 +209,12 @@ class SiglipVision(Tower):
 
     @property
     def exit(self) -> list[Stock]:
-        return [self.transformer.post_layernorm, self.transformer.head]
-
-    def grid(self, stem: Stem) -> Grid:
-        return Grid()
+        return [self.encoder.post_layernorm, self.encoder.head]
 
     def _pool(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
         """Attention pooling, from one learned query to all patches."""
-        patches = self.transformer.post_layernorm(self._run(blocks, hidden, grid))
-        head = self.transformer.head
+        patches = self.encoder.post_layernorm(self._run(blocks, hidden, grid))
+        head = self.encoder.head
         attention = head.attention
         to_query, to_key, to_value = zip(
             attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3), strict=True
@@ -177,7 +227,7 @@ class SiglipVision(Tower):
 class SiglipText(TextTower):
     @property
     def exit(self) -> list[Stock]:
-        return [self.transformer.final_layer_norm, self.transformer.head]
+        return [self.encoder.final_layer_norm, self.encoder.head]
 
     def grid(self, stem: Stem) -> Grid:
         # SigLIP was trained to attend to its padding and to pool the last position.

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sffda.options import Options
+from sffda.options import LocalPath, Options
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -15,6 +15,14 @@ SCHEDULES: dict[str, dict[str, Any]] = {
         "head_epochs": 30,
         "optimizer": "adamw",
         "learning_rate": 1e-5,
+        "head_learning_rate": 3e-2,
+        "augmentation": "none",
+    },
+    "lora": {
+        "epochs": 3,
+        "head_epochs": 30,
+        "optimizer": "adamw",
+        "learning_rate": 1e-4,
         "head_learning_rate": 3e-2,
         "augmentation": "none",
     },
@@ -32,11 +40,14 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 class TrainingArguments(Options):
     """How a Trainer runs. A field left at None takes the value that suits `train`."""
 
-    train: Literal["tail", "full"] = "tail"
-    """What is trained: the last blocks of both towers, or all of them as in the paper."""
+    train: Literal["tail", "lora", "full"] = "tail"
+    """What is trained: the last blocks of both towers, low-rank adapters in every block, or all as in the paper."""
 
     tail_blocks: PositiveInt = 2
     """How many blocks of each tower are in the tail."""
+
+    lora_rank: PositiveInt = 8
+    """The rank of LoRA's adapters."""
 
     epochs: PositiveInt | None = None
     """Passes over the images."""
@@ -48,7 +59,13 @@ class TrainingArguments(Options):
     """Further passes that train the student head alone, on the final embeddings."""
 
     batch_size: int = Field(32, ge=2)
-    """Images in a step."""
+    """Images in a batch, over all processes."""
+
+    gradient_accumulation_steps: PositiveInt = 1
+    """Batches in a step. Each has its own contrastive negatives and statistics."""
+
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass: the same result in less memory and more time."""
 
     optimizer: Literal["adamw", "sgd"] | None = None
     """The optimiser of the towers. Heads always use Nesterov SGD."""
@@ -70,6 +87,15 @@ class TrainingArguments(Options):
 
     compile: bool | None = None
     """Run the image tower's blocks through torch.compile. By default, only in a long run on CUDA."""
+
+    evaluate_every: PositiveInt | None = None
+    """Record each head's answers once in this many epochs. Labels score them only after the run."""
+
+    report_to: str | None = None
+    """Accelerate's trackers that get the losses, such as tensorboard or wandb, separated by commas."""
+
+    logging_dir: LocalPath | None = None
+    """The trackers' folder, by default runs."""
 
     seed: int = Field(2020, ge=0, lt=2**32)
     """The seed of every random choice."""

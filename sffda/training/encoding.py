@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
+import datasets
 import torch
 from torch import Tensor
 
+from sffda import processes
 from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.models import SffdaForImageClassification
+from sffda.models import Classifier, SffdaForImageClassification
 from sffda.training.hardware import configured
 from sffda.training.streams import ImageStream, TextStream
 
@@ -25,18 +28,25 @@ def settled(model: SffdaForImageClassification, images: ImageStream) -> Tensor:
     logits, classes = head(embeddings.to(model.device)).topk(2)
     normals = (head.weight[classes[:, 0]] - head.weight[classes[:, 1]]) / head.temperature
     reach = ROUNDING_ERROR * normals.square().mean(dim=1).sqrt()  # The error is spread over all directions.
-    close = (logits[:, 0] - logits[:, 1] < reach).nonzero().flatten().tolist()
+    close = processes.by_main((logits[:, 0] - logits[:, 1] < reach).nonzero().flatten().tolist)
     if close:
         with configured(tower, torch.float32):
-            embeddings[close] = ImageStream(model, images.images.select(close)).embeddings("Checking close calls")
+            embeddings[close] = ImageStream(model, images.dataset.select(close)).embeddings("Checking close calls")
     return embeddings
 
 
-def embed_images(
-    model: SffdaForImageClassification, images: ImageStream, target: Target, rows: Sequence[int]
-) -> tuple[list[int], Tensor, dict[str, str]]:
-    """For a stream of the target's `rows`: those that are readable, their embeddings, and why each other is not."""
-    embeddings = settled(model, images)
+def image_features(model: Classifier, dataset: datasets.Dataset) -> Tensor:
+    """The input of `image_logits`, for images that are known to be readable."""
+    return torch.cat([ImageStream(model, dataset, tower).embeddings() for tower in model.image_towers], dim=1)
+
+
+def embed_images(model: Classifier, target: Target, rows: Sequence[int]) -> tuple[list[int], Tensor, dict[str, str]]:
+    """Of the target's `rows`: those that are readable, their features, and why each other is not."""
+    images, *others = (ImageStream(model, target.dataset.select(rows), tower) for tower in model.image_towers)
+    if isinstance(model, SffdaForImageClassification) and not others:
+        embeddings = settled(model, images)
+    else:
+        embeddings = torch.cat([stream.embeddings() for stream in (images, *others)], dim=1)
     reasons = {at: images.unreadable[key] for at, key in enumerate(images.keys) if key in images.unreadable}
     skipped = {target.file_names[rows[at]]: reason for at, reason in reasons.items()}
     readable = [at for at in range(len(rows)) if at not in reasons]
@@ -51,9 +61,7 @@ def require_readable(rows: Sequence[int], skipped: dict[str, str]) -> None:
         raise UserError(f"None of the images can be read ({name!r}: {reason}). Check the files.")
 
 
-def embed_captions(
-    model: SffdaForImageClassification, captions: Sequence[str | None]
-) -> tuple[Tensor | None, list[int]]:
+def embed_captions(model: Any, captions: Sequence[str | None]) -> tuple[Tensor | None, list[int]]:
     """The embeddings of the captions that exist, and their rows."""
     present = {row: caption for row, caption in enumerate(captions) if caption}
     return TextStream(model, list(present.values())).embeddings() if present else None, list(present)

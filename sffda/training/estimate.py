@@ -1,21 +1,24 @@
-"""The time and disk that a run will take, from a count of its operations."""
+"""The time, disk and memory that a run will take, from a count of its operations."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
+import psutil
+import torch
 
+from sffda import processes
 from sffda.errors import UserError
 from sffda.models import SffdaForImageClassification
 from sffda.models.towers import Tower
 from sffda.training.arguments import TrainingArguments
-from sffda.training.hardware import matrix_rate
+from sffda.training.freezing import tower_parameters
+from sffda.training.hardware import LESS_MEMORY, matrix_rate
+from sffda.training.schedule import Schedule
 from sffda.training.streams import ImageStream
-from sffda.training.trainer import Schedule
 
 EFFICIENCY = 0.6  # the share of the plain matrix rate that a transformer reaches
+OPERATIONS_PER_ACTIVATION = 2000  # More than any block does for each number that it keeps, so memory is underestimated.
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Estimate:
     seconds: float
     cache_bytes: int
     output_bytes: int
+    memory_bytes: int
 
     def __str__(self) -> str:
         minutes = self.seconds / 60
@@ -35,7 +39,9 @@ class Estimate:
         )
         return f"{time}, {self.cache_bytes / 1e9:.2f} GB of cache and {self.output_bytes / 1e9:.2f} GB of output"
 
-    def require_disk(self, cache: Path, output: Path | None) -> None:
+    def require_room(self, cache: Path, output: Path | None) -> None:
+        if self.memory_bytes > psutil.virtual_memory().total:  # The system would kill the process without a word.
+            raise UserError(f"A step needs over {self.memory_bytes / 1e9:.0f} GB of memory. {LESS_MEMORY}")
         shared = output is not None and output.stat().st_dev == cache.stat().st_dev
         needs = [(cache, self.cache_bytes + shared * self.output_bytes, "point SFFDA_CACHE at another disk")]
         needs += [(output, self.output_bytes, "choose another --output")] if output else []
@@ -58,27 +64,26 @@ def estimate(
     Those of `images` that are in the cache cost nothing.
     """
     vision, text = model.vision, model.text
-    shelf = images.embedding_shelf() if vision.split is None else images.stems
+    shelf = images.stems if vision.has_stem else images.embedding_shelf()
     new_images, texts = sum(key not in shelf for key in set(images.keys)), len(set(captions))
-    operations = (new_images + others) * _forward(vision) + texts * _forward(text)
+    one_pass = sum(tower.operations() for tower in model.image_towers)
+    operations = (new_images + others) * one_pass + texts * text.operations()
     cache = new_images * _cached_bytes(vision) + texts * _cached_bytes(text)
-    if args and args.epochs and captions:
-        schedule = Schedule(len(captions), args.epochs, args, args.max_steps)
-        tail = _forward(vision, vision.split) + _forward(text, text.split)
-        stem = 0 if args.augmentation == "none" else _forward(vision) - _forward(vision, vision.split)
-        operations += schedule.steps * schedule.batch_size * (3 * tail + stem) + (len(images.keys) + others) * tail
-    seconds = operations / (EFFICIENCY * matrix_rate(vision.device, vision.dtype))
-    return Estimate(seconds, cache, 4 * _size([model]))
-
-
-def _size(modules: Iterable[nn.Module]) -> int:
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
-
-
-def _forward(tower: Tower, start: int | None = None) -> int:
-    return 2 * tower.length * _size(tower.blocks[start:])
+    output, memory = 4 * sum(map(torch.numel, model.parameters())), 0
+    if args and args.epochs:
+        schedule = Schedule(len(captions) or len(images.keys), args.epochs, args, args.max_steps)
+        # A method that trains another tower than the backbone's sends gradients through all of both, to the pixels.
+        towers = [*model.image_towers, *([text] if captions else [])]
+        tail = sum(tower.operations(tower.split if len(model.image_towers) == 1 else None) for tower in towers)
+        stem = 0 if args.augmentation == "none" else vision.operations() - vision.operations(vision.split)
+        batches = schedule.steps * schedule.batches_per_step
+        operations += batches * schedule.batch_size * (3 * tail + stem) + (len(images.keys) + others) * tail
+        output += 0 if args.train == "lora" else 12 * sum(map(torch.numel, tower_parameters(model)))  # to continue from
+        if vision.device.type == "cpu" and not args.activation_checkpointing:
+            memory = schedule.batch_size * tail * vision.dtype.itemsize // OPERATIONS_PER_ACTIVATION
+    seconds = operations / (EFFICIENCY * matrix_rate(vision.device, vision.dtype) * processes.count())
+    return Estimate(seconds, cache, output, memory // processes.count())
 
 
 def _cached_bytes(tower: Tower) -> int:
-    width = tower.transformer.config.hidden_size
-    return 4096 + (0 if tower.split is None else tower.length * width * tower.dtype.itemsize)
+    return 4096 + tower.stem_size() * tower.dtype.itemsize

@@ -1,29 +1,26 @@
 """The device, and the precision that suits it."""
 
 import os
+import re
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
+import psutil
 import torch
-from accelerate import PartialState
 
+from sffda import processes
 from sffda.errors import UserError
-from sffda.models import SffdaForImageClassification
+from sffda.models import Classifier
 from sffda.models.towers import Tower
 from sffda.training.arguments import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BLOCK_STEPS_THAT_REPAY_COMPILING = 30_000
-
-
-def choose_device() -> torch.device:
-    """The one that Accelerate gives this process."""
-    state = PartialState()
-    if state.num_processes > 1:
-        raise UserError("sffda runs in one process. Launch it with --num_processes 1.")
-    return state.device
+LESS_MEMORY = "Add --activation-checkpointing, or lower --batch-size."
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|bad_alloc")
 
 
 def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
@@ -41,24 +38,26 @@ def choose_precision(device: torch.device, asked: Precision = "auto") -> str:
 
 
 @contextmanager
-def placed(model: SffdaForImageClassification, precision: Precision = "auto") -> Iterator[str]:
+def placed(model: Classifier, precision: Precision = "auto") -> Iterator[str]:
     """Move the model to this process's device, and set its towers' precision for a while. Yields that precision."""
-    device = choose_device()
+    device = processes.state().device
     chosen = choose_precision(device, precision)
     model.to(device, torch.float32)
-    with configured(model.vision, DTYPES[chosen]), configured(model.text, DTYPES[chosen]):
+    with ExitStack() as stack:
+        for tower in model.towers:
+            stack.enter_context(configured(tower, DTYPES[chosen]))
         yield chosen
 
 
 @contextmanager
 def configured(tower: Tower, dtype: torch.dtype) -> Iterator[None]:
     """Give a tower a precision and no stem. Afterwards it has the precision and the split that it had before."""
-    before = tower.split, tower.dtype
+    before = tower.split, tower.dtype, tower.checkpointing
     tower.split, tower.dtype = None, dtype
     try:
         yield
     finally:
-        tower.split, tower.dtype = before
+        tower.split, tower.dtype, tower.checkpointing = before
 
 
 @contextmanager
@@ -77,6 +76,29 @@ def compiled(tower: Tower, asked: bool | None, block_steps: int) -> Iterator[Non
             yield
     finally:
         tower.run_block = plain
+
+
+@contextmanager
+def short_of_memory(fix: str) -> Iterator[None]:
+    """Turn a failed allocation into one line that ends with `fix`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA's allocator has an exception of its own.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not _NO_MEMORY.search(str(error)):
+            raise
+        raise UserError(f"Out of memory. {fix}") from error
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on a GPU, or else in the host's memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:

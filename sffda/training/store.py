@@ -1,9 +1,9 @@
-"""The cache of activations and embeddings, shared by all runs of one user."""
+"""The cache of activations, embeddings and captions, shared by all runs of one user."""
 
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,15 +17,15 @@ from sffda import __version__
 from sffda.errors import UserError
 
 DEFAULT_LIMIT_GB = 10.0
-KINDS = ("activations", "embeddings")  # in the order in which they are dropped
+KINDS = ("activations", "embeddings", "captions")  # in the order in which they are dropped
 
 
 def fingerprint(modules: Iterable[nn.Module], *settings: object) -> str:
     """A hash of weights, and of whatever else decides their output."""
     state = xxhash.xxh3_128(repr((__version__, settings)).encode())
     for module in modules:
-        for parameter in module.parameters():
-            state.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        for weight in module.state_dict().values():
+            state.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return state.hexdigest()
 
 
@@ -34,6 +34,9 @@ class Shelf:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.pending = folder.with_name(f"{folder.name}.pending")
+        for batch in self.pending.glob("*.whole"):
+            self._unpack(batch)
 
     def __contains__(self, key: str) -> bool:
         return (self.folder / key).exists()
@@ -46,11 +49,24 @@ class Shelf:
         except (FileNotFoundError, SafetensorError):
             return None
 
-    def put(self, key: str, value: Tensor) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
-        partial.write_bytes(save({"value": value.contiguous()}))
-        partial.replace(self.folder / key)
+    def put(self, values: Mapping[str, Tensor]) -> None:
+        """Keep a batch whole or not at all, so that a continued run forms the same batches and rounds alike."""
+        partial = self.pending / f"{uuid.uuid4().hex}.partial"
+        partial.mkdir(parents=True)
+        self.folder.mkdir(exist_ok=True)
+        try:
+            for key, value in values.items():
+                (partial / key).write_bytes(save({"value": value.contiguous()}))
+            self._unpack(partial.rename(partial.with_suffix(".whole")))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _unpack(self, batch: Path) -> None:
+        with suppress(OSError):  # Another process may be finishing the same batch.
+            for file in os.scandir(batch):
+                with suppress(FileNotFoundError):
+                    Path(file.path).replace(self.folder / file.name)
+            batch.rmdir()
 
 
 class Store:
@@ -101,7 +117,8 @@ class Store:
 
     def _files(self, kind: str) -> Iterator[tuple[float, int, str]]:
         """The time of last use, the size and the path of each file."""
-        for shelf in (self.root / kind).glob("*/"):
-            for file in os.scandir(shelf):
+        for folder, _, names in os.walk(self.root / kind):
+            for path in (f"{folder}/{name}" for name in names):
                 with suppress(FileNotFoundError):  # Another run may be trimming too.
-                    yield file.stat().st_mtime, file.stat().st_size, file.path
+                    status = os.stat(path)  # noqa: PTH116
+                    yield status.st_mtime, status.st_size, path

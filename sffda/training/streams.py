@@ -10,11 +10,14 @@ from typing import TypeVar
 import datasets
 import torch
 import xxhash
+from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sffda.data.images import Augmentation, StoredImage, UnreadableImage, augment, decode, digest
-from sffda.models import SffdaForImageClassification
+from sffda import processes
+from sffda.data.images import Augmentation, StoredImage, UnreadableImage, augment, decode
+from sffda.data.target import image_keys, stored_images
+from sffda.models import Classifier, SffdaForImageClassification
 from sffda.models.towers import Stem, Tower
 from sffda.training.progress import progress_bar
 from sffda.training.store import Shelf, Store, fingerprint
@@ -48,9 +51,7 @@ class Stream(ABC):
         self.keys = keys
         self.unreadable: dict[str, str] = {}  # from key to reason
         self.store = Store()
-        config = tower.transformer.config
-        shape = config.model_type, config.hidden_act, config.num_attention_heads, config.layer_norm_eps
-        self.settings = (recipe, shape, tower.split, tower.dtype, tower.device.type)
+        self.settings = (recipe, tower.signature, tower.split, tower.dtype, tower.device.type)
 
     @abstractmethod
     def load(self, rows: Sequence[int]) -> Tensor:
@@ -66,48 +67,50 @@ class Stream(ABC):
 
     def batch(self, rows: Sequence[int]) -> Tensor | Stem:
         """The rows as the tail takes them."""
-        if self.tower.split is None:
+        if self.tower.split is None or not self.tower.has_stem:
             return self.load(rows)
         found = [self.stems.get(self.keys[row]) for row in rows]
         if missing := [at for at, hidden in enumerate(found) if hidden is None]:
             stem = self.tower.stem(self.load([rows[at] for at in missing]))
             assert isinstance(stem, Stem)
-            for at, hidden in zip(missing, stem.hidden.cpu(), strict=True):
-                self._keep(self.stems, rows[at], hidden)
+            computed = stem.hidden.cpu()
+            self._keep(self.stems, [rows[at] for at in missing], computed)
+            for at, hidden in zip(missing, computed, strict=True):
                 found[at] = hidden
         stacked = pad_sequence([hidden for hidden in found if hidden is not None], batch_first=True)
         return Stem(self._pinned(stacked), self.tower.split, self.input_ids(rows))
 
     def embedding_shelf(self) -> Shelf:
-        tower = self.tower
-        return self.store.shelf("embeddings", fingerprint([*tower.entry, *tower.blocks, *tower.exit], self.settings))
+        return self.store.shelf("embeddings", fingerprint(self.tower.modules, self.settings))
 
     @torch.no_grad()
     def embeddings(self, title: str = "") -> Tensor:
-        """The [N, d] embeddings under the tower's present weights, on the host."""
+        """The [N, d] embeddings under the tower's present weights, on the host. The processes share the work."""
         shelf = self.embedding_shelf()
         firsts: dict[str, int] = {}
         for row, key in enumerate(self.keys):
             firsts.setdefault(key, row)
-        found = {key: value for key in firsts if (value := shelf.get(key)) is not None}
-        missing = [row for key, row in firsts.items() if key not in found]
+        ours = processes.share(list(firsts))
+        found = {key: value for key in ours if (value := shelf.get(key)) is not None}
+        missing = [firsts[key] for key in ours if key not in found]
         size = self.chunk if self.tower.device.type == "cpu" else 4 * self.chunk
         chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
         with progress_bar(title or f"Encoding {self.unit}s", len(missing), self.unit) as bar:
             for rows, inputs in zip(chunks, prefetched(self.batch, chunks, self.tower.device), strict=True):
-                for row, embedding in zip(rows, self.tower.encode(inputs).cpu(), strict=True):
-                    found[self.keys[row]] = embedding
-                    self._keep(shelf, row, embedding)
+                embeddings = self.tower.encode(inputs).cpu()
+                self._keep(shelf, rows, embeddings)
+                found |= {self.keys[row]: each.clone() for row, each in zip(rows, embeddings, strict=True)}
                 bar.update(len(rows))
+        found, self.unreadable = processes.merged(found), processes.merged(self.unreadable)
         return torch.stack([found[key] for key in self.keys])
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         """In memory that a GPU can copy from while it computes."""
         return tensor.pin_memory() if self.tower.device.type == "cuda" else tensor
 
-    def _keep(self, shelf: Shelf, row: int, value: Tensor) -> None:
-        if self.keys[row] not in self.unreadable:
-            shelf.put(self.keys[row], value)
+    def _keep(self, shelf: Shelf, rows: Sequence[int], values: Tensor) -> None:
+        pairs = zip((self.keys[row] for row in rows), values, strict=True)
+        shelf.put({key: value for key, value in pairs if key not in self.unreadable})
 
 
 class TextStream(Stream):
@@ -133,26 +136,19 @@ class ImageStream(Stream):
     unit = "image"
     chunk = 32
 
-    def __init__(self, model: SffdaForImageClassification, dataset: datasets.Dataset) -> None:
-        self.images = dataset.select_columns("image").cast_column("image", datasets.Image(decode=False))
-        self.processor = model.image_processor
-        self.size: int = model.config.vlm_config.vision_config.image_size
-        keys = [self._key(row, image) for row, image in enumerate(self.images["image"])]
-        super().__init__(model.vision, keys, (type(self.processor).__name__, self.processor.to_json_string()))
-
-    def _key(self, row: int, image: StoredImage) -> str:
-        try:
-            return digest(image)
-        except UnreadableImage:
-            return f"unreadable-{row}"
+    def __init__(self, model: Classifier, dataset: datasets.Dataset, tower: Tower | None = None) -> None:
+        self.dataset, self.images = dataset, stored_images(dataset)
+        self.processor, self.size = model.image_processor, model.image_size
+        recipe = type(self.processor).__name__, self.processor.to_json_string()
+        super().__init__(tower or model.vision, image_keys(dataset), recipe)
 
     def load(self, rows: Sequence[int], augmentation: Augmentation = "none", seed: str = "") -> Tensor:
         def prepare(row: int, stored: StoredImage) -> Tensor:
             try:
-                image = decode(stored, self.size)
+                image = decode(stored, self.size, self.keys[row])
             except UnreadableImage as error:
                 self.unreadable[self.keys[row]] = str(error)
-                return torch.zeros(3, self.size, self.size, dtype=torch.uint8)
+                image = Image.new("RGB", (self.size, self.size))
             image = augment(image, augmentation, self.size, random.Random(f"{seed} {row}"))
             return self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt").pixel_values[0]
 

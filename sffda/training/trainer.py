@@ -1,83 +1,84 @@
 """The one training loop."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import datasets
-import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import set_seed
 from torch import Tensor, nn
 
-from sffda.errors import CollapseError, UserError, examples
+from sffda import processes
+from sffda.errors import UserError, examples
 from sffda.methods.base import Batch, Method
-from sffda.models import SffdaForImageClassification
-from sffda.models.towers import Stem
+from sffda.models import Classifier, SffdaForImageClassification
+from sffda.models.towers import Tower
 from sffda.training.arguments import TrainingArguments
-from sffda.training.freezing import split_towers, tower_parameters
-from sffda.training.hardware import compiled, placed
+from sffda.training.freezing import split_towers, trained_weights
+from sffda.training.hardware import LESS_MEMORY, compiled, placed, short_of_memory
+from sffda.training.history import History
+from sffda.training.optimization import Optimization
 from sffda.training.progress import progress_bar
+from sffda.training.schedule import Schedule, Step
 from sffda.training.streams import ImageStream, TextStream, prefetched
+from sffda.training.tracking import tracked, tracker_names
 
-Inputs = Callable[[int, list[int]], tuple[Tensor | Stem, Tensor | Stem]]  # from epoch and rows to images and captions
+log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_SAVES = 60
 
-@dataclass(frozen=True)
-class Schedule:
-    """Which images each step sees. An epoch is shuffled from the seed, and its last partial batch is dropped."""
-
-    images: int
-    epochs: int
-    args: TrainingArguments
-    max_steps: int | None = None
-
-    @property
-    def batch_size(self) -> int:
-        return min(self.args.batch_size, self.images)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.images // self.batch_size
-
-    @property
-    def steps(self) -> int:
-        planned = self.epochs * self.steps_per_epoch
-        return min(planned, self.max_steps or planned)
-
-    def batches(self, epoch: int) -> list[list[int]]:
-        order = np.random.default_rng([self.args.seed, epoch]).permutation(self.images)
-        count = max(min(self.steps_per_epoch, self.steps - epoch * self.steps_per_epoch), 0)
-        return order[: count * self.batch_size].reshape(count, self.batch_size).tolist()
+Batches = Callable[[int, list[int]], Batch]  # from an epoch and rows
 
 
 class Trainer:
-    """Minimises a method's losses over the captioned rows of a dataset with `image` and `caption` columns.
+    """Minimises a method's losses over a dataset's `image` column and, if it needs them, its `caption` column.
 
     No other column is read. The model is trained in place and keeps the last step's weights.
+
+    Args:
+        resume: A file in which progress is saved, and from which it continues. It must belong to this very run.
+        answers: Gives each head's classes under the present weights, for `evaluate_every`.
     """
 
     def __init__(
         self,
-        model: SffdaForImageClassification,
+        model: Classifier,
         method: Method,
         args: TrainingArguments | None = None,
         *,
         train_dataset: datasets.Dataset,
+        resume: Path | None = None,
+        answers: Callable[[], dict[str, list[int]]] | None = None,
     ) -> None:
-        self.model, self.method = model, method
+        self.model, self.method, self.resume, self.answers = model, method, resume, answers
         self.args = (args or TrainingArguments()).resolved()
+        self.history, self.trained_parameters = History(), 0
         captions = train_dataset["caption"][:] if "caption" in train_dataset.column_names else []
-        self.rows = [row for row, caption in enumerate(captions) if caption and caption.strip()]
+        captioned = [row for row, caption in enumerate(captions) if caption and caption.strip()]
+        self.rows = captioned if method.needs_captions else list(range(len(train_dataset)))
         if len(self.rows) < 2:
-            raise UserError(f"Training needs two or more images with a caption and has {len(self.rows)}. Add captions.")
+            fix = " with a caption and has {}. Add captions." if method.needs_captions else " and has {}. Add some."
+            raise UserError("Training needs two or more images" + fix.format(len(self.rows)))
+        if min(len(self.rows), self.args.batch_size) < processes.count():
+            raise UserError("A batch has fewer images than there are processes. Raise --batch-size, or launch fewer.")
 
-        self.accelerator = Accelerator(mixed_precision="no")  # The towers cast for themselves; losses stay in fp32.
+        self.accelerator = Accelerator(
+            mixed_precision="no",  # The towers cast for themselves; losses stay in fp32.
+            log_with=tracker_names(self.args) or None,
+            project_dir=self.args.logging_dir or "runs",
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+        )
         with self.prepared():
             self.images = ImageStream(model, train_dataset.select(self.rows))
-            self.captions = TextStream(model, [captions[row] for row in self.rows])
+            if method.needs_captions:
+                assert isinstance(model, SffdaForImageClassification)
+                self.captions = TextStream(model, [captions[row] for row in self.rows])
             set_seed(self.args.seed)
             method.attach(model)
         method.to(self.accelerator.device)
@@ -94,82 +95,119 @@ class Trainer:
         args, vision = self.args, self.model.vision
         assert args.epochs
         schedule = Schedule(len(self.rows), args.epochs, args, args.max_steps)
-        with self.prepared(), compiled(vision, args.compile, schedule.steps * len(vision.blocks[vision.split :])):
-            history = self.fit(self.method, tower_parameters(self.model), self._tower_inputs, schedule, "Training")
+        self.model.documents = {}  # An earlier card no longer describes it.
+        with (
+            short_of_memory(LESS_MEMORY),
+            self.prepared(),
+            tracked(self.accelerator, args),
+            trained_weights(self.model, args) as towers,
+            compiled(vision, args.compile, schedule.steps * len(vision.blocks[vision.split :])),
+        ):
+            self.history = self._fit(self.method, towers, self._batch, schedule)
         self.finish()
-        return history
+        return self.history.losses
 
     def finish(self) -> None:
         """Finalise the method, and let it train its heads on the towers as they are. `train` ends with this."""
         with self.prepared():
             heads = self.method.finalize()
-            if heads and self.args.head_epochs:
-                images, captions = self.images.embeddings(), self.captions.embeddings()
-                schedule = Schedule(len(self.rows), self.args.head_epochs, self.args)
-                self.fit(heads, [], lambda _, rows: (images[rows], captions[rows]), schedule, "Training the head")
+            if not (heads and self.args.head_epochs):
+                return
+            images = self.images.embeddings()
+            captions = self.captions.embeddings() if self.method.needs_captions else None
 
-    def fit(
-        self, method: Method, towers: list[nn.Parameter], inputs: Inputs, schedule: Schedule, title: str
-    ) -> list[dict[str, float]]:
-        """Run one schedule on the method's heads and on `towers`."""
-        device, heads = self.accelerator.device, method.head_parameters()
-        method.requires_grad_(False).train()
-        for parameter in (*towers, *heads):
-            parameter.requires_grad_(True)
-        optimizers = self._optimizers(towers, heads)
-        decays = [
-            torch.optim.lr_scheduler.LambdaLR(each, lambda step: (1 + 3e-4 * step) ** -0.75) for each in optimizers
-        ]
-        scaler = torch.amp.GradScaler(device.type, enabled=self.model.vision.dtype == torch.float16)
-        prepared = self.accelerator.prepare_model(method)
+            def batch(epoch: int, rows: list[int]) -> Batch:
+                return Batch(images[rows], None if captions is None else captions[rows], self._on_device(rows))
 
-        history: list[dict[str, float]] = []
-        with progress_bar(title, schedule.steps, "step") as bar:
-            for epoch in range(schedule.epochs):
-                if not (batches := schedule.batches(epoch)):
-                    break
-                recorded, loaded = [], prefetched(partial(inputs, epoch), batches, device)
-                for step, (rows, (images, captions)) in enumerate(zip(batches, loaded, strict=True), len(history)):
+            self._fit(heads, [], batch, Schedule(len(self.rows), self.args.head_epochs, self.args))
+
+    def _fit(self, method: Method, towers: list[nn.Parameter], batches: Batches, schedule: Schedule) -> History:
+        """Run one schedule. The later one, of the heads alone, is too short to be shared, saved or tracked."""
+        first = method is self.method
+        resume, every = (self.resume, self.args.evaluate_every) if first else (None, None)
+        optimization = Optimization(method, towers, self.args)
+        history = optimization.restore(resume) if resume else History()
+        if history.losses:
+            log.info("Continuing from step %d of %d.", len(history.losses), schedule.steps)
+        if first:
+            self.trained_parameters = sum(map(torch.numel, optimization.weights))
+        module = self.accelerator.prepare_model(method) if first else method
+        losses: list[dict[str, Tensor]] = []
+        observed: list[dict[str, Any]] = []
+        saved = time.monotonic()
+
+        with progress_bar("Training" if first else "Training the head", schedule.steps, "step") as bar:
+            bar.update(len(history.losses))
+            while (start := len(history.losses)) < schedule.steps:
+                epoch, began = start // schedule.steps_per_epoch, time.monotonic()
+                if start % schedule.steps_per_epoch == 0:
+                    method.eval().before_epoch(epoch, self._embed)
+                method.train()
+                loaded = prefetched(partial(_load, batches, epoch), schedule.rest_of_epoch(start), self.model.device)
+                for step, step_batches in enumerate(loaded, start):
+                    set_seed((self.args.seed + step) % 2**32)  # so that a continued run draws what an unbroken one does
                     method.before_step(step, schedule.steps_per_epoch)
-                    losses = prepared(Batch(images, captions, torch.tensor(rows).to(device, non_blocking=True)))
-                    self.accelerator.backward(scaler.scale(method.objective(losses, step / schedule.steps)))
-                    for optimizer, decay in zip(optimizers, decays, strict=True):
-                        scaler.step(optimizer)
-                        optimizer.zero_grad()
-                        decay.step()
-                    scaler.update()
-                    recorded.append(torch.stack(list(losses.values())).detach())
+                    terms, notes = self._backward(method, module, step_batches, step / schedule.steps, optimization)
+                    optimization.step(step)
+                    losses.append(terms)
+                    observed += [{"step": step, "epoch": epoch, **note} for note in notes]
                     bar.update()
-                values = self._checked(torch.stack(recorded))  # once an epoch, because reading stalls a GPU
-                history += [dict(zip(losses, step, strict=True)) for step in values]
-                bar.set_postfix(loss=f"{sum(map(sum, values)) / len(values):.3f}", refresh=False)
+                    if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+                        break
+                history.read(losses, observed)
+                history.seconds += time.monotonic() - began
+                bar.set_postfix(loss=f"{sum(history.losses[-1].values()):.3f}", refresh=False)
+                for step, values in enumerate(history.losses[start:], start) if first else ():
+                    self.accelerator.log(values, step)
+
+                done = len(history.losses)
+                if (
+                    self.answers
+                    and every
+                    and (done % (every * schedule.steps_per_epoch) == 0 or done == schedule.steps)
+                ):
+                    with method.previewed():
+                        history.answers[epoch + 1] = self.answers()
+                if done == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+                    if resume and processes.is_main():
+                        optimization.save(resume, history)
+                    saved = time.monotonic()
         method.requires_grad_(True).eval()
         return history
 
-    def _tower_inputs(self, epoch: int, rows: list[int]) -> tuple[Tensor | Stem, Tensor | Stem]:
-        view = self.args.augmentation
+    def _backward(
+        self, method: Method, module: nn.Module, batches: list[Batch], progress: float, optimization: Optimization
+    ) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
+        """Sum the gradients of a step's batches. Returns their mean losses, and what the method noted in each."""
+        means: dict[str, Tensor] = {}
+        notes = []
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else self.accelerator.no_sync(module):
+                terms = module(batch)
+                self.accelerator.backward(optimization.scaler.scale(method.objective(terms, progress) / len(batches)))
+            means = {name: term.detach() / len(batches) + means.get(name, 0) for name, term in terms.items()}
+            notes.append({"rows": batch.rows, **method.observed})
+            method.observed = {}
+        return means, notes
+
+    def _batch(self, epoch: int, rows: list[int]) -> Batch:
+        ours, view, images = processes.share(rows), self.args.augmentation, self.images
         assert view
-        images = (
-            self.images.batch(rows) if view == "none" else self.images.load(rows, view, f"{self.args.seed} {epoch}")
-        )
-        if self.images.unreadable:
-            broken = [self.rows[row] for row in rows if self.images.keys[row] in self.images.unreadable]
-            raise UserError(f"The images in rows {examples(broken)} of the dataset cannot be read. Remove them.")
-        return images, self.captions.batch(rows)
+        loads = view != "none" or self.method.needs_pixels
+        pixels = images.load(ours, view, f"{self.args.seed} {epoch}") if loads else None
+        inputs = pixels if pixels is not None and view != "none" else images.batch(ours)
+        if broken := [row for row in ours if images.keys[row] in images.unreadable]:
+            places, reason = examples(self.rows[row] for row in broken), images.unreadable[images.keys[broken[0]]]
+            raise UserError(f"The images in rows {places} of the dataset cannot be read: {reason}. Remove them.")
+        captions = self.captions.batch(ours) if self.method.needs_captions else None
+        return Batch(inputs, captions, self._on_device(rows), pixels)
 
-    def _optimizers(self, towers: list[nn.Parameter], heads: list[nn.Parameter]) -> list[torch.optim.Optimizer]:
-        args = self.args
-        sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
-        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
-        groups = (pretrained, towers, args.learning_rate), (sgd, heads, args.head_learning_rate)
-        return [
-            optimizer(parameters, lr=rate, weight_decay=args.weight_decay, fused=True)
-            for optimizer, parameters, rate in groups
-            if parameters and rate
-        ]
+    def _embed(self, tower: Tower) -> Tensor:
+        return ImageStream(self.model, self.images.dataset, tower).embeddings().to(tower.device)
 
-    @staticmethod
-    def _checked(losses: Tensor) -> list[list[float]]:
-        if not losses.isfinite().all():
-            raise CollapseError("Training diverged: a loss is not finite. Lower --learning-rate.")
-        return losses.tolist()
+    def _on_device(self, rows: list[int]) -> Tensor:
+        return torch.tensor(rows).to(self.model.device, non_blocking=True)
+
+
+def _load(batches: Batches, epoch: int, step: Step) -> list[Batch]:
+    return [batches(epoch, rows) for rows in step]

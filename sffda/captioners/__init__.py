@@ -1,0 +1,1 @@
+"""Models that describe images, here or behind a server."""

@@ -1,0 +1,3 @@
+# Table XIII "PAC-Momentum (m = 0.1)".
+method: pac-momentum
+prototype_momentum: 0.1

@@ -1,0 +1,2 @@
+# Table XIII "PAC-Residual (Cross)".
+method: pac-residual-cross

@@ -1,0 +1,2 @@
+# Table XIII "PAC-Residual (Interval)".
+method: pac-residual-interval

@@ -1,0 +1,3 @@
+# Table V "w/o L_st".
+method: dssg
+self_training_weight: 0

@@ -1,0 +1,67 @@
+"""Uploading a checkpoint, and nothing else that lies in its folder."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import CommitOperationAdd, HfApi
+from transformers.utils import cached_file
+
+PLACEHOLDER = "<private>"
+DOCUMENTS = ("README.md", "run.yaml")
+CHECKPOINT = re.compile(
+    r"(config|preprocessor_config|tokenizer|tokenizer_config|special_tokens_map|vocab|class_prompts)\.json"
+    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model\.onnx(\.data)?|merges\.txt|spiece\.model"
+)
+_LOCATION = re.compile(r"[/\\]|[A-Za-z]:[/\\]|\w+://")  # A run.yaml holds absolute paths only.
+_BARE_CARD = """---
+library_name: transformers
+pipeline_tag: image-classification
+tags: [sffda]
+---
+
+An image classifier made with sffda. Load it with `trust_remote_code=True`. Its classes are in config.json.
+"""
+
+
+def read_documents(checkpoint: str) -> dict[str, str]:
+    """The card and run.yaml of a folder or a repository, where it has them."""
+    paths = {
+        name: checkpoint and cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False)
+        for name in DOCUMENTS
+    }
+    return {name: Path(path).read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+
+
+def without_locations(settings: Any) -> Any:
+    """Settings in which each local path or server address has become a placeholder."""
+    if isinstance(settings, dict):
+        return {name: without_locations(value) for name, value in settings.items()}
+    return PLACEHOLDER if isinstance(settings, str) and _LOCATION.match(settings) else settings
+
+
+def upload(
+    folder: Path,
+    documents: dict[str, str],
+    repo_id: str,
+    *,
+    private: bool = True,
+    token: str | bool | None = None,
+    commit_message: str | None = None,
+    **commit: Any,
+) -> str:
+    """Commit the folder's checkpoint and the documents at once, and return the commit's URL."""
+    documents = {"README.md": _BARE_CARD} | documents
+    if "run.yaml" in documents:
+        run = without_locations(yaml.safe_load(documents["run.yaml"]))
+        documents["run.yaml"] = yaml.safe_dump(run, sort_keys=False, allow_unicode=True)
+    code = {file.name for file in Path(__file__).parent.glob("[a-z]*.py")}
+    files = [file for file in sorted(folder.iterdir()) if CHECKPOINT.fullmatch(file.name) or file.name in code]
+    operations = [CommitOperationAdd(file.name, file) for file in files]
+    operations += [CommitOperationAdd(name, text.encode()) for name, text in documents.items()]
+
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    message = commit_message or "Upload a classifier made with sffda"
+    return api.create_commit(repo_id, operations, commit_message=message, **commit).commit_url

@@ -1,0 +1,61 @@
+"""Updating the weights, and saving all that a continued run needs."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from sffda import processes
+from sffda.data.files import replacing
+from sffda.methods.base import Method
+from sffda.training.arguments import TrainingArguments
+from sffda.training.history import History
+
+
+class Optimization:
+    """The optimisers of a method's heads and of `towers`. All other weights are frozen."""
+
+    def __init__(self, method: Method, towers: list[nn.Parameter], args: TrainingArguments) -> None:
+        self.method, heads = method, method.head_parameters()
+        method.requires_grad_(False)
+        self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
+        sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
+        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
+        groups = (pretrained, towers, args.learning_rate), (sgd, heads, args.head_learning_rate)
+        self.optimizers = [
+            optimizer(weights, lr=rate, weight_decay=args.weight_decay, fused=True)
+            for optimizer, weights, rate in groups
+            if weights and rate
+        ]
+        vision = method.model.vision
+        self.scaler = torch.amp.GradScaler(vision.device.type, enabled=vision.dtype == torch.float16)
+
+    def step(self, step: int) -> None:
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 + 3e-4 * step) ** -0.75
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+    def save(self, path: Path, history: History) -> None:
+        frozen = {name for name, weight in self.method.named_parameters() if not weight.requires_grad}
+        state = {
+            "method": {name: value for name, value in self.method.state_dict().items() if name not in frozen},
+            "optimizers": [part.state_dict() for part in (*self.optimizers, self.scaler)],
+            "history": asdict(history),
+        }
+        with replacing(path) as partial_file, partial_file.open("wb") as file:  # so that a full disk is an OSError
+            torch.save(state, file)
+
+    def restore(self, path: Path) -> History:
+        """Go back to the last `save`, if there was one."""
+        state = processes.by_main(lambda: path.exists() and torch.load(path, "cpu", weights_only=True))
+        if not state:
+            return History()
+        self.method.load_state_dict(state["method"], strict=False)
+        for part, saved in zip((*self.optimizers, self.scaler), state["optimizers"], strict=True):
+            part.load_state_dict(saved)
+        return History(**state["history"])
