@@ -7,7 +7,9 @@ __version__ = "0.2.0"
 
 # Resolved on first use, so that the command line can answer without importing torch.
 _HOMES = {
+    "DPC": "methods.dpc",
     "DSSG": "methods.dssg",
+    "DpcForImageClassification": "models",
     "Method": "methods.base",
     "Options": "options",
     "SffdaConfig": "models",
@@ -22,6 +24,9 @@ _HOMES = {
     "export": "exporting",
     "predict": "prediction",
     "push": "hub.access",
+    "report": "reporting",
+    "reproduce": "reproduction",
+    "source_model": "source_training",
 }
 __all__ = list(_HOMES)
 

@@ -17,20 +17,21 @@ from sffda.analysis.predictions import baseline_heads
 from sffda.captioning import captioned
 from sffda.continuation import Continuation
 from sffda.data import demo
-from sffda.data.classes import choose_classes
+from sffda.data.classes import choose_classes, class_finder, match_classes
 from sffda.data.priors import read_prior
 from sffda.data.sources import Data
 from sffda.data.target import Target, image_keys
 from sffda.errors import UserError, examples
 from sffda.hub.access import push, pushing, reserve
 from sffda.hub.folder import claim
-from sffda.hub.loading import load_backbone
+from sffda.hub.loading import load_backbone, load_classifier, source_classes
 from sffda.judging import judged
-from sffda.models import SffdaForImageClassification
+from sffda.models import DpcForImageClassification, SffdaForImageClassification
+from sffda.models.prompts import UNKNOWN
 from sffda.prediction import Classified, classify
 from sffda.result import Result
 from sffda.runs import asked_target
-from sffda.settings import IN_MEMORY, Configs, Settings
+from sffda.settings import IN_MEMORY, Configs, RunOptions, Settings
 from sffda.training.encoding import embed_images, require_readable
 from sffda.training.estimate import estimate
 from sffda.training.freezing import split_towers
@@ -79,12 +80,24 @@ def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
 def _task(settings: Settings, target: Target) -> tuple[list[str], list[list[str]], torch.Tensor | None, bool]:
     """The class names, their prompts and their shares, and whether the run may train."""
     asked = settings.run
-    classes = choose_classes(asked.classes, target.class_names)
+    found = _source_names(asked, target) if asked.source_model else target.class_names
+    classes = choose_classes(asked.classes, found)
+    if asked.source_model:
+        match_classes(classes.names, source_classes(asked.source_model))
+    if asked.unknown and class_finder(classes.names)(UNKNOWN) is not None:
+        raise UserError(f"With --unknown, no class may be named {UNKNOWN!r}. Give the others with --classes.")
     prompts = classes.prompts(asked.template or (demo.TEMPLATE if asked.data is None else None))
     shares = None if asked.class_prior is None else torch.tensor(read_prior(asked.class_prior, classes.names))
     tracker_names(settings.training)
     captions = len(target) if asked.makes_captions else sum(map(bool, target.captions))
     return classes.names, prompts, shares, policy.may_train(settings, captions)
+
+
+def _source_names(asked: RunOptions, target: Target) -> list[str]:
+    """The source model's classes, unless the data names one that it lacks, which is then reported."""
+    names = source_classes(str(asked.source_model))
+    strangers = None in map(class_finder(names), target.class_names)
+    return target.class_names if strangers and not asked.unknown else names
 
 
 def _adapt(settings: Settings, target: Target, continuation: Continuation | None) -> Result:
@@ -99,6 +112,9 @@ def _adapt(settings: Settings, target: Target, continuation: Continuation | None
         log.warning("This run trains nothing, so it does not use %s. Training needs --captions.", examples(unused))
     model = load_backbone(asked.model, names, prompts, stretch=asked.resize == "stretch")
     policy.check_classes(model)
+    if asked.source_model:
+        source = load_classifier(asked.source_model)
+        model = DpcForImageClassification.join(model, source, match_classes(names, source.class_names))
 
     everything = range(len(target))
     sample = random.Random(settings.training.seed).sample(everything, min(asked.max_images or len(target), len(target)))
@@ -110,8 +126,9 @@ def _adapt(settings: Settings, target: Target, continuation: Continuation | None
     resume = None
     if continuation and trains:
         inputs = image_keys(target.dataset), target.captions, prompts, shares is None or shares.tolist()
-        source = Path(asked.method.rpartition(":")[0])
-        resume = continuation.training_state(inputs, fingerprint([model]), source.is_file() and source.read_bytes())
+        code = Path(asked.method.rpartition(":")[0])
+        weights = fingerprint(module for tower in model.towers for module in tower.modules)
+        resume = continuation.training_state(inputs, weights, code.is_file() and code.read_bytes())
     with placed(model, settings.training.precision) as precision:
         outcome, classified = _fit(model, target, sample, settings, shares, trains, resume)
     return judged(model, target, set(sample), settings, outcome, classified, precision)

@@ -49,8 +49,11 @@ def evaluate(
         raise UserError(f"{to_label} exists and may hold labels. Give --to-label a new name.")
     opened, target = open_inputs(model, data, classes, template, precision, InputOptions(**options))
     names = opened.class_names
-    truth = read_labels(Path(labels).expanduser(), target, names) if labels else target.labels(names)
-    known = {row: [*names, OTHER][label] for row, label in enumerate(truth) if label is not None}
+    open_set = isinstance(opened, SffdaForImageClassification) and opened.config.rejects
+    classes_or_none = names if open_set else [*names, OTHER]
+    truth = read_labels(Path(labels).expanduser(), target, names) if labels else target.labels(names, open_set)
+    truth = [label and min(label, len(classes_or_none) - 1) for label in truth]  # "other" is then "unknown"
+    known = {row: classes_or_none[label] for row, label in enumerate(truth) if label is not None}
     if not known and not to_label:
         raise UserError(
             "No image has a label among the model's classes. Keep each class in a subfolder, or add --labels."
@@ -63,7 +66,8 @@ def evaluate(
         "skipped": result.skipped,
     }
     heads = {
-        name: score(head, [truth[row] for row in result.rows], [*names, OTHER]) for name, head in result.heads.items()
+        name: score(head, [truth[row] for row in result.rows], classes_or_none, open_set)
+        for name, head in result.heads.items()
     }
     if not (labels or against or to_label):
         return report | {"heads": heads}

@@ -1,4 +1,4 @@
-"""The losses of DSSG as pure functions. B is the batch size, K the number of classes and d the feature width.
+"""The losses as pure functions. B is the batch size, K the number of classes and d the feature width.
 
 `form="paper"` is an equation as printed. `form="code"` is the same loss as the authors' earlier code (ImCapDA)
 computes it; docs/methods.md lists the differences.
@@ -90,3 +90,9 @@ def discrepancy(student: Tensor, teacher: Tensor) -> Tensor:
     first, second = teacher.topk(2).values.T
     ratio = 2 * (student - teacher).square().sum(dim=1) / (first - second).square()
     return torch.where(first > second, ratio.clamp(max=1), 1).float()
+
+
+def diversity_loss(logits: Tensor) -> Tensor:
+    """KL from the mean prediction over [B, K] logits to the uniform one (DPC's Eq. 8)."""
+    mean = logits.log_softmax(dim=1).logsumexp(dim=0, keepdim=True)  # up to a constant, which `divergence` removes
+    return divergence(mean, torch.zeros_like(mean))[0]

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -18,6 +19,7 @@ from sffda.methods.base import Method
 from sffda.methods.graph_mixture import Solution, solve
 from sffda.methods.guided import GuidedDSSG
 from sffda.methods.linear_head import fit_linear_head
+from sffda.methods.open_set import find_unknown, fit_rejection
 from sffda.models import SffdaForImageClassification
 from sffda.processes import by_main
 from sffda.settings import Settings
@@ -40,6 +42,7 @@ class Outcome:
     reasons: list[str] = field(default_factory=list)
     left_out: dict[str, Predictions] = field(default_factory=dict)  # heads that collapsed and are not saved
     history: History = field(default_factory=History)
+    kept_rows: Sequence[int] | None = None  # the known images, if some were set aside; the fields around are of those
     trained_rows: list[int] = field(default_factory=list)
     trained_parameters: int = 0
 
@@ -90,10 +93,38 @@ class Policy:
         self.outcome = Outcome(settings.method_name, baseline_heads(model, images))
 
     def fit(self) -> Outcome:
+        if not self.settings.run.unknown:
+            self._fit_known()
+            return self.outcome
+        model, width = self.model, self.zero_shot_weight.shape[1]
+        unknown, threshold, grouped = by_main(find_unknown, self.embeddings.images[:, :width], self.zero_shot)
+        known = unknown.logical_not().nonzero().flatten().tolist()
+        inputs = self.dataset.select(known), self.embeddings.images[known], self.settings, self.shares, self.resume
+        inner = Policy(model, self.original, *inputs)
+        found = (
+            "form a group of their own" if grouped else "stand far apart; no larger group of unknown images was found"
+        )
+        inner._say(f"{unknown.sum():,} images were set aside as unknown, because they {found}.")
+        solved = inner._fit_known()
+
+        if inner.outcome.history.losses:
+            self.embeddings = self._embed(model.reads_captions)
+        images = self.embeddings.images.to(model.device)
+        evidence = images[:, :width].cpu(), model.prototype_logits(images[:, :width]).cpu()
+        transductive = model.image_logits(images)["image-only"]
+        model.use_rejection(*by_main(fit_rejection, *evidence, unknown, threshold))
+        heads = self.outcome.heads | predict_heads(model, self.embeddings)
+        if solved is not None:
+            transductive[known] = solved.to(model.device)
+            heads["transductive"] = Predictions.from_logits(model.answered(transductive, images), "transductive")
+        return replace(inner.outcome, heads=heads, kept_rows=known)
+
+    def _fit_known(self) -> Tensor | None:
+        """Returns the solver's logits, if they are the run's answer."""
         method, entry, heads = self.settings.run.method, self.settings.entry, self.outcome.heads
         if method == "zero-shot":
             heads |= predict_heads(self.model, self.embeddings)
-            return self.outcome
+            return None
         if entry:
             images = self.embeddings.images[:, : self.zero_shot_weight.shape[1]]
             solution = by_main(solve, images, self.zero_shot)  # It judges the result and takes no part in it.
@@ -106,7 +137,7 @@ class Policy:
             heads["transductive"] = Predictions.from_logits(solution.logits, "transductive")
         first, *_, last = heads.values()
         self.outcome.verdict = judge(first.labels, last.labels, solution.logits.exp(), solution.groups)
-        return self.outcome
+        return None if entry else solution.logits
 
     def _solve_and_train(self, use_captions: bool) -> Solution:
         self.outcome.method = "graph-mixture"
@@ -174,9 +205,7 @@ class Policy:
             self._say(f"{repeats:,} near-duplicates took the answer of the image that they repeat.")
 
     def _train(self, method: Method, rows: list[int], solution: Solution) -> None:
-        def embed() -> Embeddings:
-            captions = self.dataset["caption"][:] if method.needs_captions else []
-            return Embeddings(image_features(self.model, self.dataset), *embed_captions(self.model, captions))
+        embed = partial(self._embed, method.needs_captions)
 
         def answers() -> dict[str, list[int]]:
             return {name: head.labels.tolist() for name, head in predict_heads(self.model, embed()).items()}
@@ -190,6 +219,10 @@ class Policy:
         self.embeddings, outcome.history = tuned, trainer.history
         outcome.trained_rows = [rows[row] for row in trainer.rows]
         outcome.trained_parameters = trainer.trained_parameters
+
+    def _embed(self, with_captions: bool) -> Embeddings:
+        captions = self.dataset["caption"][:] if with_captions else []
+        return Embeddings(image_features(self.model, self.dataset), *embed_captions(self.model, captions))
 
     def _check_student(self, solution: Solution) -> None:
         logits = head_logits(self.model, self.embeddings).get("student")

@@ -84,12 +84,19 @@ class Result:
             lines.append(f"{len(later):,} images came after the run began and were left out: {examples(later)}.")
         if metrics["labelled"]:
             lines += ["", f"{'head':<16}accuracy on {metrics['labelled']:,} labelled images"]
-            lines += [f"{name:<16}{scores['accuracy']:5.1f}" for name, scores in metrics["heads"].items()]
+            lines += [
+                f"{name:<16}{scores['accuracy']:5.1f}{_open_set(scores)}" for name, scores in metrics["heads"].items()
+            ]
         if self.output:
             lines += ["", f"Saved to {self.output}"]
         if self.url:
             lines.append(f"Pushed to {self.url}")
         return "\n".join(lines)
+
+
+def _open_set(scores: dict[str, Any]) -> str:
+    names = "known_accuracy", "unknown_recall", "harmonic_mean"
+    return "".join(f"  {name.replace('_', ' ')} {scores[name]:5.1f}" for name in names if "harmonic_mean" in scores)
 
 
 def _set_aside_labels(sheet: Path) -> None:

@@ -17,6 +17,7 @@ from sffda.options import LocalPath, Texts, flag
 from sffda.training.arguments import TrainingArguments
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_SOURCE_BACKBONE = "google/vit-base-patch16-224"
 DEMO_METHOD = "dssg-pac"
 IN_MEMORY: Final = "<Dataset>"  # what run.yaml says for DATA that was no file
 PRIVATE = "<private>"  # what a pushed run.yaml says for a path or an address
@@ -48,7 +49,10 @@ class RunOptions(InputOptions):
     """The prompt, with {} for the class: "an image of a {}" by default. Repeat the flag to average several."""
 
     model: ModelName = DEFAULT_MODEL
-    """A CLIP or SigLIP checkpoint: a Hub id or a folder."""
+    """A CLIP or SigLIP checkpoint: a Hub id or a folder. RN50 and RN101 are OpenAI's ResNet CLIPs."""
+
+    source_model: ModelName | None = None
+    """For dpc: an image classifier trained on a source domain, such as the output of sffda source-model."""
 
     resize: Literal["backbone", "stretch"] = "backbone"
     """Fit images as the backbone's processor does, or stretch them to a square as DSSG's authors do."""
@@ -59,6 +63,9 @@ class RunOptions(InputOptions):
 
     class_prior: str | LocalPath | dict[str, float] | None = None
     """`uniform`, or a file of each class's share. By default nothing is assumed."""
+
+    unknown: bool = False
+    """Some images are of none of the classes. Keep those out of training, and answer "unknown" for them."""
 
     max_images: int | None = Field(None, ge=2)
     """Adapt on a seeded sample of this many images. All of them are still predicted."""
@@ -147,7 +154,13 @@ class Settings:
     def asked(self) -> dict[str, Any]:
         """Every setting, as plain data."""
         run = self.run.model_dump(mode="json", exclude=_FOR_ONE_RUN)
-        for name in ("classes", "class_prior", "model", "captioner"):  # Each is a path only if it names something.
+        for name in (
+            "classes",
+            "class_prior",
+            "model",
+            "source_model",
+            "captioner",
+        ):  # Each is a path only if it names something.
             if isinstance(run[name], str) and os.path.exists(path := Path(run[name]).expanduser()):  # noqa: PTH110
                 run[name] = str(path.absolute())
         if names_a_file(run["method"]):
@@ -189,5 +202,7 @@ def _entry(method: str) -> Entry | None:
 def _check(asked: RunOptions) -> None:
     if asked.data is None and (asked.classes or asked.makes_captions or any(asked.data_options.values())):
         raise UserError("There are classes or captions but no images. Give DATA, a folder or a list file.")
+    if (asked.method == "dpc") != bool(asked.source_model) and not names_a_file(asked.method):
+        raise UserError("The method dpc and a source classifier go together. Give --method dpc --source-model ID.")
     if asked.class_prior and asked.method not in SOLVED_METHODS:
         raise UserError(f"The method {asked.method} takes no class prior. Leave out --class-prior or --method.")

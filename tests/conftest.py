@@ -1,5 +1,11 @@
+import atexit
+import logging
 import os
+import shutil
+import tempfile
 
+os.environ["HF_HOME"] = tempfile.mkdtemp()
+os.environ.pop("HF_TOKEN", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["ACCELERATE_MIXED_PRECISION"] = "fp32"  # so that results do not depend on the processor
@@ -9,19 +15,41 @@ import pytest
 
 import sffda
 from sffda.data.sources import load_target
-from tests import shapes
+from tests import shapes, tiny
+
+atexit.register(shutil.rmtree, os.environ["HF_HOME"])
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("SFFDA_CACHE", str(folder))
-    return folder
+    yield folder
+    logging.getLogger("sffda").handlers.clear()  # A command's handler holds this test's stderr.
 
 
 @pytest.fixture(scope="session")
 def backbones(tmp_path_factory):
     return {family: shapes.pretrain(family, tmp_path_factory.mktemp(family)) for family in ("clip", "siglip")}
+
+
+@pytest.fixture(scope="session")
+def captioner(tmp_path_factory):
+    return tiny.write_captioner(tmp_path_factory.mktemp("captioner"))
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A ViT that has learned the first domain's labels."""
+    folder = tmp_path_factory.mktemp("source")
+    for index, (image, shape, _) in enumerate(shapes.samples(128, seed=3)):
+        (folder / "images" / shape).mkdir(parents=True, exist_ok=True)
+        image.save(folder / "images" / shape / f"{index}.png")
+    options = {"epochs": 15, "optimizer": "adamw", "augmentation": "none", "classes": shapes.SHAPES[::-1]}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SFFDA_CACHE", str(folder / "cache"))
+        sffda.source_model(folder / "images", output=folder / "model", model=tiny.write_vit(folder / "vit"), **options)
+    return folder / "model"
 
 
 @pytest.fixture(params=["clip", "siglip"])

@@ -1,4 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
+
+import sffda
+from sffda.cli import main
+
+ROOT = Path(__file__).parents[1]
+load = sffda.SffdaForImageClassification.from_pretrained
 
 
 def same_weights(first, second):
@@ -8,3 +19,22 @@ def same_weights(first, second):
 
 def column(rows, name):
     return [row[name] for row in rows]
+
+
+def command(*arguments):
+    """Run the command line in this process."""
+    main([str(argument) for argument in arguments])
+
+
+def run(*arguments, check=True, cwd=None, **environment):
+    """Run Python in another process. A variable set to None is removed."""
+    variables = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=variables, cwd=cwd
+    )
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+def pixels(count=3):
+    return torch.randn(count, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -53,7 +53,7 @@ def write_folder(folder, count, seed=1):
     return captions
 
 
-def _tokenizer(family):
+def word_tokenizer(family):
     ids = {word: index for index, word in enumerate(WORDS)}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
@@ -82,7 +82,7 @@ def random_backbone(family, width=32):
         processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size=square)
     else:
         processor = transformers.SiglipImageProcessorPil(size=square)
-    return model, processor, _tokenizer(family)
+    return model, processor, word_tokenizer(family)
 
 
 def pretrain(family, folder, steps=200):

@@ -13,19 +13,11 @@ from PIL import Image
 
 import sffda
 from sffda import adaptation
-from sffda.cli import main
 from sffda.data.files import read_csv
 from sffda.hub.folder import claim
 from sffda.result import Result
-from tests.helpers import column, same_weights
+from tests.helpers import ROOT, column, command, load, same_weights
 from tests.shapes import SHAPES
-
-ROOT = Path(__file__).parents[1]
-load = sffda.SffdaForImageClassification.from_pretrained
-
-
-def sffda_command(*arguments):
-    main([str(argument) for argument in arguments])
 
 
 def table(path):
@@ -60,13 +52,13 @@ def test_the_recipe_writes_a_checkpoint_that_classifies(clip, photos, captions, 
 
 
 def test_predict_and_evaluate_repeat_the_run(adapted, photos, captions, tmp_path, capsys):
-    sffda_command("predict", adapted, photos, "--captions", captions, "--output", tmp_path / "p.csv")
+    command("predict", adapted, photos, "--captions", captions, "--output", tmp_path / "p.csv")
     ours, runs = table(tmp_path / "p.csv"), table(adapted / "predictions.csv")
     assert list(runs[0]) == ["file_name", "label", "score", "head", "runner_up", "zero_shot"]
     for name in ("file_name", "label", "head", "runner_up"):
         assert column(ours, name) == column(runs, name)
 
-    sffda_command("evaluate", adapted, photos, "--captions", captions)
+    command("evaluate", adapted, photos, "--captions", captions)
     heads = json.loads(capsys.readouterr().out)["heads"]
     saved = json.loads((adapted / "metrics.json").read_text())["heads"]
     assert [(name, head["accuracy"]) for name, head in heads.items()] == [
@@ -79,12 +71,10 @@ def test_predict_and_evaluate_repeat_the_run(adapted, photos, captions, tmp_path
 def test_a_run_replays_from_its_yaml(backbone, photos, captions, tmp_path, monkeypatch):
     monkeypatch.chdir(photos.parent)
     flags = "--method", "dssg", "--seed", 5, "--epochs", 2, "--learning-rate", "3e-4", "--contrastive-weight", 1
-    sffda_command(
-        "adapt", "photos", "--captions", captions.name, "--model", backbone, *flags, "--output", tmp_path / "a"
-    )
+    command("adapt", "photos", "--captions", captions.name, "--model", backbone, *flags, "--output", tmp_path / "a")
     monkeypatch.chdir(tmp_path)
-    sffda_command("adapt", "--config", "a/run.yaml", "--output", "b")
-    sffda_command("adapt", "--config", "a/run.yaml", "--output", "c", "--seed", 6)
+    command("adapt", "--config", "a/run.yaml", "--output", "b")
+    command("adapt", "--config", "a/run.yaml", "--output", "c", "--seed", 6)
     assert same_weights(load("a"), load("b"))
     assert not same_weights(load("a"), load("c"))
 
@@ -201,9 +191,7 @@ def test_a_mistake_is_one_line_before_any_download(line, photos, tmp_path, monke
     Path("stray.json").write_text('{"other/1.jpg": "a dog"}')
     Path("config.yaml").write_text("learning_rat: 3e-6")
     with pytest.raises(SystemExit, match=MISTAKES[line]) as stop:
-        sffda_command(
-            "adapt", *line.format(photos=photos, empty="empty", stray="stray.json", config="config.yaml").split()
-        )
+        command("adapt", *line.format(photos=photos, empty="empty", stray="stray.json", config="config.yaml").split())
     assert "\n" not in stop.value.code
     assert capsys.readouterr() == ("", "")
     assert not Path("sffda-output").exists()
@@ -245,10 +233,10 @@ def test_two_runs_cannot_share_a_folder(clip, photos, tmp_path):
 
 def test_predict_replaces_only_earlier_predictions(clip, photos, tmp_path):
     for _ in range(2):
-        sffda_command("predict", clip, photos, "--output", tmp_path / "p.csv")
+        command("predict", clip, photos, "--output", tmp_path / "p.csv")
     (tmp_path / "labels.csv").write_text("file_name,label\n")
     with pytest.raises(SystemExit, match="holds something else"):
-        sffda_command("predict", clip, photos, "--output", tmp_path / "labels.csv")
+        command("predict", clip, photos, "--output", tmp_path / "labels.csv")
 
 
 @pytest.mark.parametrize("arguments", ["--help", "adapt --help", "adapt --epoch 3", "adapt --epochs many"])

@@ -18,13 +18,34 @@ LAYERS = [
     {"captioners"},
     {"settings", "continuation"},
     {"policy"},
-    {"runs", "captioning", "prediction", "evaluation", "result", "judging", "adaptation", "exporting", "packing"},
+    {
+        "runs",
+        "captioning",
+        "prediction",
+        "evaluation",
+        "result",
+        "judging",
+        "adaptation",
+        "exporting",
+        "source_training",
+        "reporting",
+        "reproduction",
+        "packing",
+    },
     {"cli", "__main__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-WITH_TRANSFORMERS = {"torch", "transformers", "huggingface_hub", "numpy", "yaml", "PIL"}  # what its pipeline needs
+WITH_TRANSFORMERS = {
+    "torch",
+    "transformers",
+    "huggingface_hub",
+    "numpy",
+    "safetensors",
+    "yaml",
+    "PIL",
+}  # what its pipeline needs
 
 
 def imports(path, optional=True):

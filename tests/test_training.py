@@ -10,9 +10,10 @@ import transformers
 import sffda
 from sffda import DSSG, Trainer, TrainingArguments
 from sffda.methods.base import Batch
+from sffda.training.freezing import trained_weights
 from sffda.training.streams import ImageStream
 from tests import shapes
-from tests.helpers import same_weights
+from tests.helpers import column, load, pixels, same_weights
 
 
 def trainer(model, dataset, method=None, **arguments):
@@ -163,3 +164,66 @@ def test_augmentation_is_seeded(new_model, dataset):
     stream = ImageStream(new_model(), dataset)
     assert torch.equal(stream.load([3], "crop", "a")[0], stream.load([1, 3], "crop", "a")[1])
     assert not torch.equal(stream.load([3], "crop", "a"), stream.load([3], "crop", "b"))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_trains_every_block_of_both_towers_and_leaves_a_plain_model(new_model, dataset, tmp_path, checkpointing):
+    model, before = new_model(), new_model().vlm.state_dict()
+    trainer(model, dataset, train="lora", lora_rank=2, activation_checkpointing=checkpointing).train()
+    changes = {name: weight - before[name] for name, weight in model.vlm.state_dict().items()}
+    moved = {name: change for name, change in changes.items() if change.any()}
+    assert moved.keys() == {name for name in before if re.search(r"self_attn\.[qv]_proj\.weight", name)}
+    assert all(torch.linalg.matrix_rank(change, rtol=1e-2) <= 2 for change in moved.values())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(pixels()).logits, model(pixels()).logits)
+
+
+def test_merged_adapters_give_the_embeddings_that_were_trained(new_model):
+    model, texts = new_model(), ["a red circle", "a cross"]
+
+    def embed():
+        return model.encode_images(pixels()), model.encode_texts(model.tokenize(texts))
+
+    with trained_weights(model, TrainingArguments(train="lora")) as weights:
+        for weight in weights:
+            weight.data.normal_(std=0.1)
+        adapted = embed()
+    torch.testing.assert_close(embed(), adapted, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("train", ["tail", "lora", "full"])
+def test_activation_checkpointing_keeps_less_and_changes_nothing(new_model, dataset, train):
+    runs, kept = [trainer(new_model(), dataset, train=train, activation_checkpointing=on) for on in (False, True)], []
+    for run in runs:
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
+            torch.manual_seed(0)
+            run.train()
+        kept.append(sum(sizes))
+    assert same_weights(runs[0].model, runs[1].model) and kept[1] < 0.7 * kept[0]
+
+
+def test_accumulation_equals_a_larger_batch_unless_the_loss_spans_the_batch(new_model, dataset):
+    class Apart(sffda.Method):
+        def forward(self, batch):
+            images, captions = self.embed(batch)
+            return {"distance": (images - captions).square().mean()}
+
+    shapes_of_step = {"batch_size": 16}, {"batch_size": 8, "gradient_accumulation_steps": 2}
+    whole, parts = (
+        trainer(new_model(), dataset, Apart(), optimizer="sgd", learning_rate=1, **each) for each in shapes_of_step
+    )
+    torch.testing.assert_close(whole.train(), parts.train(), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(whole.model.state_dict(), parts.model.state_dict())
+    whole, parts = (trainer(new_model(), dataset, **each).train() for each in shapes_of_step)
+    assert len(parts) == 2 and parts[0]["contrastive"] < whole[0]["contrastive"]  # Each batch has fewer negatives.
+
+
+def test_a_tracker_gets_the_losses(clip, photos, captions, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = sffda.adapt(photos, captions=captions, model=clip, report_to="tensorboard", logging_dir=tmp_path)
+    events = EventAccumulator(str(tmp_path / "sffda")).Reload().Scalars("contrastive")
+    assert [event.value for event in events] == pytest.approx(column(result.metrics["losses"], "contrastive"))
+    with pytest.raises(sffda.UserError, match="There is no tracker 'wand'"):
+        sffda.adapt(photos, model="no/model", report_to="wand")

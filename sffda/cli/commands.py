@@ -76,6 +76,25 @@ def export(**options: Any) -> None:
     print(f"Saved to {options['output']}. {summary(sffda.export(**options))}")
 
 
+def report(**options: Any) -> None:
+    """Write one HTML page that shows what a run did."""
+    prepare_process()
+    print(sffda.report(**options))
+
+
+def reproduce(**options: Any) -> None:
+    """Run a table of one of the papers, and print it beside the paper's figures."""
+    prepare_process()
+    _say(sffda.reproduce(**options))
+
+
+def source_model(**options: Any) -> None:
+    """Train a classifier on labelled source images, for dpc."""
+    prepare_process()
+    sffda.source_model(**options)
+    _say(f"Saved to {options['output']}")
+
+
 def cache(clear: bool = False) -> None:
     """Show the cache of encoded images, texts and captions, or clear it."""
     from sffda.training.store import Store

@@ -15,7 +15,7 @@ from sffda.data.options import DataOptions
 from sffda.errors import UserError, suggestion
 from sffda.methods import from_file, names_a_file
 from sffda.options import flag
-from sffda.settings import METHOD_FIELDS, RunOptions
+from sffda.settings import DEFAULT_SOURCE_BACKBONE, METHOD_FIELDS, RunOptions
 from sffda.training.arguments import SCHEDULES, TrainingArguments
 
 _FIELDS = RunOptions.model_fields | TrainingArguments.model_fields | METHOD_FIELDS
@@ -99,13 +99,44 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     _add_flags(export, _named("overwrite"))
     _add_groups(export, data=_DATA)
 
+    report = command(commands.report)
+    report.add_argument("run", metavar="RUN", help="The output folder of a run.")
+    report.add_argument("data", nargs="?", metavar="DATA", help="Its images, if they have moved.")
+    report.add_argument("--output", metavar="FILE", help="The page. Default: report.html in the run's folder.")
+
+    reproduce = command(commands.reproduce)
+    reproduce.add_argument("benchmark", metavar="BENCHMARK", help="Such as office-31, office-home or visda.")
+    reproduce.add_argument("--table", help="Which of the papers' tables or figures. Default: main.")
+    reproduce.add_argument("--root", metavar="DIR", help="The benchmark, with a folder or a list file for each domain.")
+    reproduce.add_argument("--captions", metavar="DIR", help="The folder of the domains' caption files.")
+    reproduce.add_argument("--output", metavar="DIR", help="The folder for runs and results. Default: sffda-reproduce.")
+    for name in ("method", "domain", "backbone", "seed"):
+        reproduce.add_argument(flag(name), action="append", help=f"Only this {name}. Repeat it, or use commas.")
+    reproduce.add_argument(
+        "--dry-run", action="store_true", help="Check the data and list the runs, but train nothing."
+    )
+    reproduce.add_argument("--keep-weights", action="store_true", help="Keep each run's checkpoint.")
+    reproduce.add_argument("--source-backbone", metavar="MODEL", help="What dpc's source models start from.")
+    changes = {name: field for name, field in (_named("model") | _TRAINING | objective).items() if name != "seed"}
+    _add_flags(reproduce.add_argument_group("changes to the paper's settings"), changes, defaults=False)
+
+    source = command(commands.source_model)
+    source.add_argument("data", metavar="DATA", help="Labelled images, such as a folder with a subfolder a class.")
+    source.add_argument("--output", required=True, metavar="DIR", help="The folder for the classifier.")
+    source.add_argument("--model", help=f"The pretrained classifier. Default: {DEFAULT_SOURCE_BACKBONE}.")
+    _add_flags(source, _named("classes", "overwrite"))
+    _add_groups(source, data=_DATA)
+    unused = "head_epochs", "head_learning_rate", "evaluate_every", "compile"
+    tuning = source.add_argument_group("fine-tuning, which follows only with --epochs")
+    _add_flags(tuning, {name: field for name, field in _TRAINING.items() if name not in unused}, defaults=False)
+
     command(commands.cache).add_argument("--clear", action="store_true", help="Delete all that it holds.")
     return parser
 
 
 def _own_fields(words: Sequence[str]) -> dict[str, FieldInfo]:
     pairs = pairwise(part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word]))
-    files = [value for option, value in pairs if option == "--method" and names_a_file(value)]
+    files = [name for option, value in pairs if option == "--method" for name in value.split(",") if names_a_file(name)]
     fields = {name: field for file in files for name, field in from_file(file).options.model_fields.items()}
     return {name: field for name, field in fields.items() if name not in _FIELDS}
 
@@ -119,7 +150,7 @@ def _add_groups(parser: argparse.ArgumentParser, **groups: Mapping[str, FieldInf
         _add_flags(parser.add_argument_group(title), fields)
 
 
-def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInfo]) -> None:
+def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
     for name, field in fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
@@ -130,5 +161,5 @@ def _add_flags(parser: argparse._ActionsContainer, fields: Mapping[str, FieldInf
             options["action"] = "append"
         default = ", ".join(f"{values[name]} for {train}" for train, values in SCHEDULES.items() if name in values)
         default = default or (field.default if field.default is not None and field.annotation is not bool else "")
-        text = (field.description or "") + (f" Default: {default}." if default != "" else "")
+        text = (field.description or "") + (f" Default: {default}." if defaults and default != "" else "")
         parser.add_argument(flag(name), help=text.replace("%", "%%"), **options)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sffda.data.files import parse_json, read_text
-from sffda.errors import UserError
+from sffda.errors import UserError, examples
 from sffda.models.prompts import DEFAULT_TEMPLATE, fill_templates, spoken
 
 MAX_CLASSES = 50_000
@@ -59,6 +59,19 @@ def choose_classes(spec: ClassSpec | None, found: Sequence[str]) -> Classes:
     if spec is None and len(found) < 2:
         raise UserError("Found no class names. Give two or more with --classes a,b, or keep each class in a subfolder.")
     return read_classes(found if spec is None else spec)
+
+
+def match_classes(class_names: Sequence[str], source_names: Sequence[str]) -> list[int]:
+    """For each class, its position among a source model's. The two sets must be the same, in any spelling."""
+    find = class_finder(source_names)
+    found = {name: index for name in class_names if (index := find(name)) is not None}
+    lacking = [name for name in class_names if name not in found]
+    extra = [name for index, name in enumerate(source_names) if index not in found.values()]
+    if lacking or extra or len(class_names) != len(source_names):
+        sides = {"lacks": lacking, "also has": extra}
+        difference = ", and ".join(f"{verb} {examples(names)}" for verb, names in sides.items() if names)
+        raise UserError(f"The source model {difference or 'has fewer classes'}. Give its classes with --classes.")
+    return list(found.values())
 
 
 def _names_a_file(spec: str | Path) -> bool:

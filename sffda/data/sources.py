@@ -13,7 +13,7 @@ from sffda.data.images import EXTENSIONS
 from sffda.data.options import DataOptions, is_hub_id
 from sffda.data.tables import from_dataset, open_table
 from sffda.data.target import FEATURES, Target
-from sffda.errors import UserError
+from sffda.errors import UserError, examples
 from sffda.options import flag
 
 Data: TypeAlias = str | Path | datasets.Dataset
@@ -39,8 +39,9 @@ def load_target(
     elif not (path := Path(data).expanduser().absolute()).exists():
         raise UserError(f"There is no {data}. Give a folder of images, a list file, parquet or a Hub id.")
     elif target := _from_path(path, asked):
-        if unused := asked.model_dump(exclude_none=True, exclude={"root", "captions"}):
+        if unused := asked.model_dump(exclude_none=True, exclude={"root", "captions", "filter"}):
             raise UserError(f"{flag(next(iter(unused)))} is for a dataset, and {data} holds image files. Leave it out.")
+        target = _of_labels(target, asked.filter) if asked.filter else target
     elif path.suffix.lower() == ".parquet" or any(any(path.glob(pattern)) for pattern in _SAVED_TABLES):
         target = from_dataset(open_table(path, asked), asked)
     if not target:
@@ -54,6 +55,17 @@ def _from_path(path: Path, asked: DataOptions) -> Target | None:
     if path.suffix.lower() in EXTENSIONS:
         return _from_files(path.parent, [path.name], [()], [])
     return None if path.suffix.lower() == ".parquet" else _from_list(path, asked.root or path.parent)
+
+
+def _of_labels(target: Target, conditions: list[str]) -> Target:
+    """Files have one column to filter by: their label."""
+    wanted = [condition.removeprefix("label=") for condition in conditions if condition.startswith("label=")]
+    if len(wanted) < len(conditions):
+        raise UserError("Image files can be filtered only by label. Write --filter label=NAME.")
+    labels = target.labels(wanted)
+    if absent := set(range(len(wanted))).difference(labels):
+        raise UserError(f"No image has the label {wanted[min(absent)]!r}. Choose from {examples(target.class_names)}.")
+    return target.select([row for row, label in enumerate(labels) if label is not None])
 
 
 def _from_files(root: Path, names: list[str], clues: list[tuple[str | int, ...]], class_names: list[str]) -> Target:

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,13 @@ def open_table(source: str | Path, options: DataOptions) -> datasets.Dataset:
     try:
         if isinstance(source, str):
             loaded = datasets.load_dataset(source, options.subset, split=options.split, revision=options.revision)
-        elif source.is_file():
-            loaded = datasets.Dataset.from_parquet(glob.escape(str(source)))
-        elif any(source.rglob("*.parquet")):
-            loaded = datasets.load_dataset(str(source), options.subset, split=options.split)
+        elif splits := _parquet_splits(source / (options.subset or "")):
+            files = splits[_split(source, splits, options)]
+            loaded = datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files])
         else:
             loaded = datasets.load_from_disk(source)
+    except UserError:
+        raise
     except (OSError, ValueError, HTTPError, DatasetGenerationError) as error:
         if isinstance(source, Path):
             raise UserError(f"Cannot read the dataset {source}: {first_line(error)}. Check the files.") from error
@@ -38,12 +40,26 @@ def open_table(source: str | Path, options: DataOptions) -> datasets.Dataset:
             f"There is no folder {source!r}, and the Hub dataset did not load: {first_line(error)}. "
             "Check the name, the network and your Hub token."
         ) from error
-    if isinstance(loaded, datasets.Dataset):
-        return loaded
-    split = options.split or (next(iter(loaded)) if len(loaded) == 1 else SPLIT)
-    if split not in loaded:
-        raise UserError(f"{source} has the splits {examples(loaded, 8)}. Choose one with --split.")
-    return loaded[split]
+    return loaded if isinstance(loaded, datasets.Dataset) else loaded[_split(source, loaded, options)]
+
+
+def _parquet_splits(path: Path) -> dict[str, list[Path]]:
+    """The files of each split, which is named by their start or else by their folder.
+
+    `load_dataset` would take brackets in the folder's own name for a pattern.
+    """
+    splits = defaultdict(list)
+    for file in [path] if path.is_file() else sorted(path.rglob("*.parquet")):
+        named = re.match(r"(.+?)-\d{5}", file.name)
+        splits[named[1] if named else file.parent.name if file.stem[-1].isdigit() else file.stem].append(file)
+    return splits
+
+
+def _split(source: str | Path, splits: Collection[str], options: DataOptions) -> str:
+    split = options.split or (next(iter(splits)) if len(splits) == 1 else SPLIT)
+    if split not in splits:
+        raise UserError(f"{source} has the splits {examples(splits, 8)}. Choose one with --split.")
+    return split
 
 
 def from_dataset(dataset: datasets.Dataset, options: DataOptions) -> Target:

@@ -48,8 +48,20 @@ class Target:
     def captions(self) -> list[str | None]:
         return self.dataset["caption"][:]
 
-    def labels(self, class_names: Sequence[str]) -> list[int | None]:
-        """Each image's class, where a clue names one. For evaluation only."""
+    def labels(self, class_names: Sequence[str], open_set: bool = False) -> list[int | None]:
+        """Each image's class, where a clue names one. For evaluation only.
+
+        In an `open_set` the last class is "unknown". If the clues are labels at all, it is that of any other clue.
+        """
+        if open_set:
+            labels = self.labels(class_names[:-1])
+            if all(label is None for label in labels):
+                return self.labels(class_names)
+            pairs = zip(labels, self.clues, strict=True)
+            return [
+                len(class_names) - 1 if label is None and any(map(_is_label, clues)) else label
+                for label, clues in pairs
+            ]
         find = class_finder(class_names)
         words = {clue for clues in self.clues for clue in clues if isinstance(clue, str)}
         known: dict[str | int, int | None] = {word: find(word) for word in words}
@@ -88,6 +100,10 @@ class Target:
 
     def _with(self, column: str, texts: Sequence[str | None]) -> Self:
         return replace(self, dataset=with_text_column(self.dataset, column, texts))
+
+
+def _is_label(clue: str | int) -> bool:
+    return clue not in ("", -1)
 
 
 def with_text_column(dataset: datasets.Dataset, column: str, texts: Sequence[str | None]) -> datasets.Dataset:

@@ -52,6 +52,7 @@ With your copies of the inputs in place of the capitals:
 
 The run used {versions}, on {device} in {precision}.
 """
+_REJECTS = 'It answers "unknown" for images like those that it set aside. Other strange images may get a class.'
 _UNUSED_IN_A_REPEAT = ("output", "logging_dir")
 
 
@@ -86,7 +87,7 @@ def listed(class_names: Sequence[str]) -> str:
 def model_card(config: SffdaConfig, run: dict[str, Any], metrics: dict[str, Any]) -> str:
     """The card of a run, from the content of its run.yaml and metrics.json."""
     asked, decided = run["asked"], run["decided"]
-    method, dataset, licence = decided["method"], decided["dataset"], licence_of(asked["model"])
+    method, dataset, licence = decided["method"], decided["dataset"], licence_of(config.base_model or asked["model"])
     scored = {name: scores for name, scores in metrics["heads"].items() if scores}
     scored = dict(sorted(scored.items(), key=lambda head: head[0] != "image-only"))  # the one that users deploy
     title = f"{(config.base_model or config.vlm_config.model_type).rpartition('/')[2]}-{method}"
@@ -95,13 +96,13 @@ def model_card(config: SffdaConfig, run: dict[str, Any], metrics: dict[str, Any]
     body = _BODY.format(
         title=plain(title),
         count=len(config.class_prompts),
-        base=named(config.base_model),
+        base=named(config.base_model) + (" and a source classifier" if asked["source_model"] else ""),
         method=method,
         images=metrics["images"],
         dataset=f" of `{dataset}`" if dataset else "",
         results=_results(scored, metrics),
         classes=listed(list(config.id2label.values())),
-        answers="It answers with one of its classes, whatever the image shows.",
+        answers=_REJECTS if config.rejects else "It answers with one of its classes, whatever the image shows.",
         licence=f" ({plain(licence['license'])})" if "license" in licence else "",
         command=_command(asked),
         versions=", ".join(f"{package} {number}" for package, number in decided["versions"].items()),

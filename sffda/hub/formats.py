@@ -33,7 +33,9 @@ from transformers import pipeline
 
 prompts = json.load(open("path/to/this/model/class_prompts.json"))
 classify = pipeline("zero-shot-image-classification", model="path/to/this/model")
-classify("photo.jpg", candidate_labels=[each[0] for each in prompts.values()], hypothesis_template="{}")"""
+length = classify.model.config.text_config.max_position_embeddings
+options = {"hypothesis_template": "{}", "tokenizer_kwargs": {"max_length": length, "truncation": True}}
+classify("photo.jpg", candidate_labels=[each[0] for each in prompts.values()], **options)"""
 
 _ONNX_USAGE = """import onnxruntime
 from PIL import Image

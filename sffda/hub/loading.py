@@ -14,6 +14,7 @@ from transformers import AutoModelForImageClassification, PreTrainedConfig
 from sffda import processes
 from sffda.errors import UserError, first_line
 from sffda.models import SffdaForImageClassification, StockClassifier
+from sffda.models.resnet import ALIASES
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def explained(name: str | Path) -> Iterator[None]:
 def kind_of(name: str | Path) -> Literal["adapted", "classifier", "backbone"]:
     """Whether the checkpoint is one of ours, another image classifier, or neither."""
     with explained(name):
-        config = PreTrainedConfig.get_config_dict(name)[0]
+        config = PreTrainedConfig.get_config_dict(ALIASES.get(str(name).upper(), name))[0]
     if str(config.get("model_type")).startswith("sffda"):
         return "adapted"
     return (
@@ -57,3 +58,11 @@ def load_backbone(
         changes = {"size": square, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
         model.image_processor = model.image_processor.from_dict(model.image_processor.to_dict() | changes)
     return model
+
+
+def source_classes(name: str | Path) -> list[str]:
+    """A classifier's class names, from its config alone."""
+    if kind_of(name) != "classifier":
+        raise UserError(f"{name} is not a stock image classifier. Give one, such as the output of sffda source-model.")
+    labels = PreTrainedConfig.get_config_dict(name)[0].get("id2label") or {}
+    return [labels[index] for index in sorted(labels, key=int)]

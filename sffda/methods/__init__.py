@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from sffda.errors import UserError
+from sffda.methods.dpc_config import DPC_TRAINING, DPCConfig
 from sffda.methods.dssg_config import DSSGConfig
 from sffda.options import Options
 
@@ -47,6 +48,7 @@ METHODS = {
     "pac-residual-interval": _dssg("residual-interval"),
     "pac-residual-cross": _dssg("residual-cross"),
     "imcap-sfda": _dssg("live", anchor_stream=False, distillation_weight=0.0),
+    "dpc": Entry("sffda.methods.dpc:DPC", DPCConfig, training=DPC_TRAINING),
 }
 
 

@@ -56,6 +56,9 @@ class Method(nn.Module):
         """Take the model, once its stems are frozen and before the first step."""
         self.model = model
 
+    def prepare(self, images: int) -> None:
+        """Make room for any state that has a row for each training image. It follows `attach`."""
+
     def head_parameters(self) -> list[nn.Parameter]:
         """The new weights, which learn faster than the pretrained ones."""
         return []

@@ -64,7 +64,7 @@ class DSSG(Method):
 
     def final_teacher(self, images: Tensor, rows: Tensor) -> Tensor:
         """The teacher once the towers have stopped."""
-        return self._logits(images, self.model.prototypes)
+        return self.model.prototype_logits(images)
 
     def student_losses(self, images: Tensor, captions: Tensor | None, teacher: Tensor) -> dict[str, Tensor]:
         """Eq. 8 and 9, with their weights."""

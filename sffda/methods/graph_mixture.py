@@ -48,7 +48,7 @@ class Graph:
         self.masses = masses
         self.support = 1 / (1 + (6 * _effective_classes(teacher, masses) / len(points)) ** 2)
         # The teacher's logits join the embedding, to stress the directions that tell these classes apart.
-        joined = torch.cat([points, 0.5 * _principal(teacher, WIDTH)], dim=1)
+        joined = torch.cat([points, 0.5 * principal(teacher, WIDTH)], dim=1)
         cosines, self.indices = nearest(F.normalize(joined, dim=1), NEIGHBOURS)
         rows, roots = torch.arange(len(points))[:, None], teacher.softmax(dim=1).sqrt()
         weights = cosines.clamp(min=0) ** 4
@@ -71,7 +71,7 @@ class Graph:
 @torch.no_grad()
 def solve(embeddings: Tensor, teacher: Tensor, shares: Tensor | None = None) -> Solution:
     """Refine the [N, K] logits of `teacher`. `shares` is the class prior, if it is known."""
-    groups = group_duplicates(_principal(embeddings, 128, floor=0.03), DUPLICATE_COSINE)
+    groups = group_duplicates(principal(embeddings, 128, floor=0.03), DUPLICATE_COSINE)
     present = torch.arange(teacher.shape[1]) if shares is None else shares.nonzero().flatten()
     prior = None if shares is None else shares[present]
     logits = group_means(teacher[:, present], groups)
@@ -81,7 +81,7 @@ def solve(embeddings: Tensor, teacher: Tensor, shares: Tensor | None = None) -> 
         beliefs[:, present] = (logits if prior is None else logits + prior.log()).softmax(dim=1)
     else:
         logits = logits - logits.mean(dim=1, keepdim=True)
-        points = _principal(group_means(embeddings, groups), max(WIDTH, min(4 * classes, images // 16, 256)))
+        points = principal(group_means(embeddings, groups), max(WIDTH, min(4 * classes, images // 16, 256)))
         graph = Graph(points, logits, groups.bincount() * images / len(groups))
         clustered, propagated = cluster(points, graph, logits, prior), propagate(graph, logits, prior)
         trust = _completeness(graph, logits, clustered, propagated, known=prior is not None)
@@ -174,7 +174,7 @@ def _balanced(logits: Tensor, masses: Tensor, sizes: Tensor, strength: float) ->
     return logits + offsets
 
 
-def _principal(values: Tensor, width: int, floor: float = 0.0) -> Tensor:
+def principal(values: Tensor, width: int, floor: float = 0.0) -> Tensor:
     """Unit vectors along the `width` directions in which the rows vary most.
 
     Rows nearer to the mean than `floor` point the same way, not where rounding sends them.

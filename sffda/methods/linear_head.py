@@ -24,6 +24,16 @@ def fit_linear_head(embeddings: Tensor, logits: Tensor, zero_shot: Tensor) -> tu
     return weight + slope, change[:, -1] - slope @ centre
 
 
+def fit_probe(features: Tensor, beliefs: Tensor, start: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+    """The [K, d] weight and [K] bias whose logits, added to `start`, give [N, d] features their [N, K] `beliefs`."""
+    centre = features.mean(dim=0)
+    scale = 4 / (features - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
+    change = _logistic_change(
+        F.pad(scale * (features - centre), (0, 1), value=1.0), torch.zeros_like(beliefs) + start, beliefs
+    )
+    return scale * change[:, :-1], change[:, -1] - scale * change[:, :-1] @ centre
+
+
 @torch.enable_grad()
 def _logistic_change(inputs: Tensor, before: Tensor, beliefs: Tensor) -> Tensor:
     change = torch.zeros(before.shape[1], inputs.shape[1], requires_grad=True)

@@ -5,14 +5,16 @@ from typing import TypeAlias
 from transformers import AutoConfig, AutoModelForImageClassification
 
 from .configuration_sffda import SffdaConfig
+from .modeling_dpc import DpcForImageClassification
 from .modeling_sffda import SffdaForImageClassification
 from .stock import StockClassifier
 
-__all__ = ["Classifier", "SffdaConfig", "SffdaForImageClassification", "StockClassifier"]
+__all__ = ["Classifier", "DpcForImageClassification", "SffdaConfig", "SffdaForImageClassification", "StockClassifier"]
 
 Classifier: TypeAlias = SffdaForImageClassification | StockClassifier
 
-AutoConfig.register(SffdaConfig.model_type, SffdaConfig, exist_ok=True)
-AutoModelForImageClassification.register(SffdaConfig, SffdaForImageClassification, exist_ok=True)
-SffdaConfig.register_for_auto_class()
-SffdaForImageClassification.register_for_auto_class("AutoModelForImageClassification")
+for _model in (SffdaForImageClassification, DpcForImageClassification):
+    AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)
+    AutoModelForImageClassification.register(_model.config_class, _model, exist_ok=True)
+    _model.config_class.register_for_auto_class()
+    _model.register_for_auto_class("AutoModelForImageClassification")

@@ -1,4 +1,4 @@
-"""The two classifiers on top of the towers' embeddings."""
+"""The classifiers on top of the towers' embeddings."""
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,28 @@ class ImageHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features @ self.weight.float().T / self.temperature.float() + self.bias.float()
+
+
+class Rejection(nn.Module):
+    """The log-odds that an image is of none of the classes: features · weight - prominence - threshold."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.zeros(width))
+        self.threshold = nn.Buffer(torch.zeros(()))
+
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        return features @ self.weight.float() - prominence(logits) - self.threshold.float()
+
+
+def prominence(logits: Tensor) -> Tensor:
+    """How far the highest of each row of [B, K] logits stands above the mean of the others."""
+    return (logits.amax(dim=1) - logits.mean(dim=1)) * logits.shape[1] / (logits.shape[1] - 1)
+
+
+def with_unknown(logits: Tensor, log_odds: Tensor) -> Tensor:
+    """[B, K + 1] logits whose last class wins exactly where its [B] `log_odds` are positive."""
+    return torch.cat([logits, (logits.amax(dim=1) + log_odds)[:, None]], dim=1)
 
 
 class StudentHead(nn.Module):

@@ -1,6 +1,6 @@
 """CLIP or SigLIP as a classifier of fixed classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
@@ -8,25 +8,32 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
+from transformers import AutoModel, AutoTokenizer, CLIPConfig, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from .configuration_sffda import SffdaConfig
-from .heads import ImageHead, StudentHead
-from .prompts import DEFAULT_TEMPLATE, fill_templates, spoken
+from .heads import ImageHead, Rejection, StudentHead, with_unknown
+from .prompts import DEFAULT_TEMPLATE, UNKNOWN, fill_templates, spoken
 from .publishing import read_documents, upload
+from .resnet import ALIASES, ResNetClip, ResNetVision
 from .stock import SAFE_LOADING, load_image_processor
-from .towers import FAMILIES, Stem, Tower
+from .towers import ClipText, ClipVision, SiglipText, SiglipVision, Stem, TextTower, Tower, VisionTower
 
 if TYPE_CHECKING:  # transformers saves and downloads every sibling that this file names.
     from .pipeline_sffda import SffdaPipeline  # noqa: F401
 
+# For each backbone's model type: how it is built from its config, and its two towers.
+FAMILIES: dict[str, tuple[Callable[..., PreTrainedModel], Callable[..., VisionTower], Callable[..., TextTower]]] = {
+    "clip": (AutoModel.from_config, ClipVision, ClipText),
+    "siglip": (AutoModel.from_config, SiglipVision, SiglipText),
+    "resnet-clip": (ResNetClip, ResNetVision, ClipText),
+}
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
 class SffdaForImageClassification(PreTrainedModel):
-    """A `CLIPModel` or `SiglipModel` with an image-only head and a student head that also reads a caption.
+    """A vision-language backbone with an image-only head and a student head that also reads a caption.
 
     Its `image_processor` and `tokenizer` are loaded and saved with it.
 
@@ -42,11 +49,13 @@ class SffdaForImageClassification(PreTrainedModel):
 
     def __init__(self, config: SffdaConfig, vlm: PreTrainedModel | None = None) -> None:
         super().__init__(config)
-        self.vlm = AutoModel.from_config(config.vlm_config) if vlm is None else vlm
-        self.vision, self.text = (tower(self.vlm) for tower in FAMILIES[config.vlm_config.model_type])
+        build, vision, text = FAMILIES[config.vlm_config.model_type]
+        self.vlm = build(config.vlm_config) if vlm is None else vlm
+        self.vision, self.text = vision(self.vlm), text(self.vlm)
         shape = len(config.class_prompts), self.text.exit[-1].out_features
         self.image_head = ImageHead(*shape)
         self.student_head = StudentHead(*shape, config.student_reads_captions)
+        self.rejection = Rejection(shape[1]) if config.rejects else None
         self.prototypes = nn.Buffer(torch.zeros(shape))  # g_pac of Eq. 12
         self.image_processor: Any = None
         self.tokenizer: Any = None
@@ -56,7 +65,7 @@ class SffdaForImageClassification(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, StudentHead):
-            init.normal_(module.linear.weight, std=0.001)
+            init.zeros_(module.linear.weight)  # Training resets it. Until then, equal runs must save equal weights.
 
     @classmethod
     def from_backbone(
@@ -70,11 +79,8 @@ class SffdaForImageClassification(PreTrainedModel):
         **hub_options: Any,
     ) -> Self:
         """The zero-shot classifier of `class_names`. `class_prompts`, a list for each class, replaces `template`."""
-        vlm_config = AutoConfig.from_pretrained(backbone, trust_remote_code=False, **hub_options)
-        if vlm_config.model_type not in FAMILIES:
-            raise ValueError(f"{backbone} is a {vlm_config.model_type!r} model. Choose a CLIP or SigLIP checkpoint.")
-        # An update of 3e-6 would vanish in half-precision weights.
-        vlm = AutoModel.from_pretrained(backbone, config=vlm_config, dtype=torch.float32, **SAFE_LOADING, **hub_options)
+        backbone = ALIASES.get(str(backbone).upper(), backbone)
+        vlm, image_processor = _load_backbone(backbone, hub_options)
         vlm.config.name_or_path = ""  # It may be a local path, which a saved config would publish.
         templates = [template] if isinstance(template, str) else template
         prompts = class_prompts or [fill_templates([spoken(name)], templates) for name in class_names]
@@ -86,27 +92,30 @@ class SffdaForImageClassification(PreTrainedModel):
             label2id={name: index for index, name in enumerate(class_names)},
         )
         model = cls(config, vlm).to(device).eval()
-        model._load_processors(backbone, hub_options)
+        model.image_processor, model.tokenizer = image_processor, model._load_tokenizer(backbone, hub_options)
         model.use_anchors()
         return model
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **{"use_kernels": False} | kwargs)
+        source, hub_options = pretrained_model_name_or_path, {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        kind = getattr(kwargs.get("config"), "model_type", None) or _model_type(source, hub_options)
+        for subclass in cls.__subclasses__():
+            if subclass.config_class.model_type == kind != cls.config_class.model_type:
+                return subclass.from_pretrained(source, *args, **kwargs)
+        loaded = super().from_pretrained(source, *args, **{"use_kernels": False} | kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
-        model._load_processors(
-            pretrained_model_name_or_path, {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-        )
+        model.image_processor = load_image_processor(source, **hub_options)
+        model.tokenizer = model._load_tokenizer(source, hub_options)
         # Weights mapped from the file lie at odd addresses, where MKL sums in another order and the logits differ.
         last = nn.ModuleList([*model.vision.exit, *model.text.exit, model.image_head, model.student_head])
         for tensor in (*last.parameters(), *last.buffers()):
             tensor.data = tensor.data.clone()
         return loaded
 
-    def _load_processors(self, source: str | Path, hub_options: dict[str, Any]) -> None:
-        options = {"trust_remote_code": False, **hub_options}
-        self.image_processor = load_image_processor(source, **hub_options)
-        self.tokenizer = AutoTokenizer.from_pretrained(source, config=self.config.vlm_config, **options)
+    def _load_tokenizer(self, source: str | Path, hub_options: dict[str, Any]) -> Any:
+        config = CLIPConfig() if isinstance(self.vlm, ResNetClip) else self.config.vlm_config
+        return AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub_options)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         for processor in (self.image_processor, self.tokenizer):
@@ -145,7 +154,7 @@ class SffdaForImageClassification(PreTrainedModel):
 
     @property
     def image_size(self) -> int:
-        return self.config.vlm_config.vision_config.image_size
+        return self.vision.image_size
 
     @property
     def class_names(self) -> list[str]:
@@ -196,24 +205,62 @@ class SffdaForImageClassification(PreTrainedModel):
         self.config.student_reads_captions = reads_captions
         self.student_head.reset_parameters()
 
+    def use_rejection(self, weight: Tensor, threshold: Tensor) -> None:
+        """Answer "unknown" where a `Rejection` with these values says so."""
+        if self.rejection is None:
+            self.rejection = Rejection(len(weight)).to(self.device)
+            self.config.rejects, self.config.id2label = True, dict(enumerate([*self.class_names, UNKNOWN]))
+            self.config.label2id = {name: index for index, name in self.config.id2label.items()}
+        self.rejection.load_state_dict({"weight": weight, "threshold": threshold})
+
     def image_logits(self, features: Tensor) -> dict[str, Tensor]:
         """The logits of each head that needs no caption. The last is the one that `forward` gives."""
-        return {"image-only": self.image_head(features)}
+        return {name: self.answered(logits, features) for name, logits in self._known_logits(features).items()}
 
     def baseline_logits(self, features: Tensor) -> dict[str, Tensor]:
         """Before adaptation, the logits that its result will be compared with."""
         return {"zero-shot": self.image_head(features)}
 
     def student_logits(self, images: Tensor, captions: Tensor | None) -> Tensor:
-        return self.student_head(images, captions)
+        return self.answered(self.student_head(images, captions), images)
+
+    def prototype_logits(self, images: Tensor) -> Tensor:
+        """The logits of Eq. 13 for [B, d] embeddings."""
+        return images @ self.prototypes.float().T / self.temperature
+
+    def answered(self, logits: Tensor, features: Tensor) -> Tensor:
+        """The classes' [B, K] logits, and then that of "unknown" if this model has that answer."""
+        if self.rejection is None:
+            return logits
+        images = features[:, : self.prototypes.shape[1]]
+        return with_unknown(logits, self.rejection(images, self.prototype_logits(images)))
 
     def forward(self, pixel_values: Tensor, input_ids: Tensor | None = None, **unused: Any) -> ImageClassifierOutput:
         """The image-only head's logits or, given the images' captions from `tokenize`, the student's."""
-        images = self.encode_images(pixel_values)
+        features = torch.cat([tower.encode(pixel_values) for tower in self.image_towers], dim=1)
         if input_ids is None:
-            return ImageClassifierOutput(logits=self.image_head(images))
+            return ImageClassifierOutput(logits=self.image_logits(features)["image-only"])
         if not self.config.has_student:
             raise ValueError("This model was adapted without a student head. Call it with pixel_values alone.")
         # A processor called without padding leaves SigLIP's texts short of the length that it was trained on.
         input_ids = F.pad(input_ids, (0, self.text.length - input_ids.shape[1]), value=self.tokenizer.pad_token_id)
-        return ImageClassifierOutput(logits=self.student_logits(images, self.encode_texts(input_ids)))
+        return ImageClassifierOutput(logits=self.student_logits(features, self.encode_texts(input_ids)))
+
+    def _known_logits(self, features: Tensor) -> dict[str, Tensor]:
+        return {"image-only": self.image_head(features)}
+
+
+def _model_type(source: str | Path, hub_options: dict[str, Any]) -> str | None:
+    return PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type")
+
+
+def _load_backbone(source: str | Path, hub_options: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+    """The model and its image processor."""
+    kind = _model_type(source, hub_options)
+    if kind in (None, "timm_wrapper"):
+        return ResNetClip.from_open_clip(source, **hub_options)
+    if kind not in ("clip", "siglip"):
+        raise ValueError(f"{source} is a {kind!r} model. Choose a CLIP or SigLIP checkpoint.")
+    # An update of 3e-6 would vanish in half-precision weights.
+    vlm = AutoModel.from_pretrained(source, dtype=torch.float32, **SAFE_LOADING, **hub_options)
+    return vlm, load_image_processor(source, **hub_options)

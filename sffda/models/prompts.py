@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 DEFAULT_TEMPLATE = "an image of a {}"
+UNKNOWN = "unknown"  # the answer for an image of none of the classes
 
 
 def spoken(name: str) -> str:

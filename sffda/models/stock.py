@@ -1,6 +1,7 @@
 """Any image classifier of transformers, behind the interface of our own models."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -28,14 +29,17 @@ def load_image_processor(source: str | Path, **hub_options: Any) -> Any:
 class ClassifierTower(Tower):
     """A whole classifier as a tower whose output is logits. `split` says what trains, but no stem is cached.
 
-    `renormalise` takes pixel values to those that this classifier expects.
+    `renormalise` takes pixel values to those that this classifier expects, and `classes` picks and orders its
+    logits.
     """
 
     has_stem = False
 
-    def __init__(self, classifier: Stock, renormalise: Callable[[Tensor], Tensor] = lambda pixels: pixels) -> None:
+    def __init__(
+        self, classifier: Stock, renormalise: Callable[[Tensor], Tensor] = torch.clone, classes: list[int] | None = None
+    ) -> None:
         super().__init__(classifier, classifier)
-        self.renormalise = renormalise
+        self.renormalise, self.classes = renormalise, slice(None) if classes is None else classes
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -58,20 +62,19 @@ class ClassifierTower(Tower):
 
     @property
     def signature(self) -> object:
-        return self.encoder.config.to_json_string(), self.renormalise(torch.eye(3)[..., None, None]).tolist()
+        colours = self.renormalise(torch.eye(3)[..., None, None]).tolist()
+        return self.encoder.config.to_json_string(), colours, self.classes
 
     def operations(self, start: int | None = None) -> int:
         return 2 * 197 * sum(map(torch.numel, self.blocks[start:].parameters()))  # as if it were a ViT at 224 pixels
 
     def encode(self, inputs: Tensor | Stem) -> Tensor:
         assert isinstance(inputs, Tensor)
-        if (
-            self.encoder.supports_gradient_checkpointing
-            and self.checkpointing != self.encoder.is_gradient_checkpointing
-        ):
-            self.encoder._set_gradient_checkpointing(self.checkpointing, partial(checkpoint, use_reentrant=False))
-        with self.autocast():
-            return self.encoder(pixel_values=self.renormalise(inputs.to(self.device))).logits.float()
+        with self.autocast(), ExitStack() as stack:
+            for block in self.blocks if self.checkpointing and torch.is_grad_enabled() else ():
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+                stack.callback(delattr, block, "forward")
+            return self.encoder(pixel_values=self.renormalise(inputs.to(self.device))).logits[:, self.classes].float()
 
 
 class StockClassifier(nn.Module):

@@ -146,6 +146,16 @@ class Tower(ABC):
         return nn.Sequential(*self.exit)(run_last_block(blocks[-1], hidden, grid) if blocks else grid.pick(hidden))
 
 
+class VisionTower(Tower):
+    @property
+    def image_size(self) -> int:
+        return self.encoder.config.image_size
+
+    @abstractmethod
+    def project_patches(self, hidden: Tensor) -> Tensor:
+        """From the last block's output to [B, L, d] tokens in the space of the embeddings."""
+
+
 class TextTower(Tower):
     """A tower over token ids. They may stay on the host, where repeats are found without stalling the device."""
 
@@ -175,7 +185,7 @@ class TextTower(Tower):
         return Stem(super().embed(inputs).hidden, depth=0, input_ids=inputs.cpu())
 
 
-class ClipVision(Tower):
+class ClipVision(VisionTower):
     def __init__(self, backbone: Stock) -> None:
         super().__init__(backbone, backbone.vision_model)
 
@@ -186,6 +196,9 @@ class ClipVision(Tower):
     @property
     def exit(self) -> list[Stock]:
         return [self.encoder.post_layernorm, self.backbone.visual_projection]
+
+    def project_patches(self, hidden: Tensor) -> Tensor:
+        return nn.Sequential(*self.exit)(hidden)
 
 
 class ClipText(TextTower):
@@ -203,7 +216,7 @@ class ClipText(TextTower):
         return PrefixTree(stem.input_ids, is_end.argmax(dim=1), self.device)
 
 
-class SiglipVision(Tower):
+class SiglipVision(VisionTower):
     def __init__(self, backbone: Stock) -> None:
         super().__init__(backbone, backbone.vision_model)
 
@@ -223,6 +236,14 @@ class SiglipVision(Tower):
         pooled = attention.out_proj(attend_once(query, patches, to_key, to_value))
         return pooled + head.mlp(head.layernorm(pooled))
 
+    def project_patches(self, hidden: Tensor) -> Tensor:
+        """What the pooling head would give if it attended to one patch alone."""
+        head, tokens = self.encoder.head, self.encoder.post_layernorm(hidden)
+        attention = head.attention
+        values = F.linear(tokens, attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2])
+        pooled = attention.out_proj(values)
+        return pooled + head.mlp(head.layernorm(pooled))
+
 
 class SiglipText(TextTower):
     @property
@@ -232,9 +253,3 @@ class SiglipText(TextTower):
     def grid(self, stem: Stem) -> Grid:
         # SigLIP was trained to attend to its padding and to pool the last position.
         return Grid(pooled=-1)
-
-
-FAMILIES: dict[str, tuple[type[ClipVision | SiglipVision], type[TextTower]]] = {
-    "clip": (ClipVision, ClipText),
-    "siglip": (SiglipVision, SiglipText),
-}

@@ -29,15 +29,8 @@ class Estimate:
     memory_bytes: int
 
     def __str__(self) -> str:
-        minutes = self.seconds / 60
-        time = (
-            "under a minute"
-            if minutes < 1
-            else f"about {minutes:.0f} min"
-            if minutes < 120
-            else f"about {minutes / 60:.1f} h"
-        )
-        return f"{time}, {self.cache_bytes / 1e9:.2f} GB of cache and {self.output_bytes / 1e9:.2f} GB of output"
+        sizes = f"{self.cache_bytes / 1e9:.2f} GB of cache and {self.output_bytes / 1e9:.2f} GB of output"
+        return f"{duration(self.seconds)}, {sizes}"
 
     def require_room(self, cache: Path, output: Path | None) -> None:
         if self.memory_bytes > psutil.virtual_memory().total:  # The system would kill the process without a word.
@@ -50,6 +43,13 @@ class Estimate:
                 raise UserError(
                     f"{folder} needs {needed / 1e9:.1f} GB and has {free / 1e9:.1f} GB. Free space, or {fix}."
                 )
+
+
+def duration(seconds: float) -> str:
+    minutes = seconds / 60
+    if minutes < 1:
+        return "under a minute"
+    return f"about {minutes:.0f} min" if minutes < 120 else f"about {minutes / 60:.1f} h"
 
 
 def estimate(

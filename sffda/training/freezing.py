@@ -25,7 +25,7 @@ def tower_parameters(model: Classifier) -> list[nn.Parameter]:
 @contextmanager
 def trained_weights(model: Classifier, args: TrainingArguments) -> Iterator[list[nn.Parameter]]:
     """The towers' weights to train. LoRA's adapters exist only inside this, and are then merged into the model."""
-    if args.train != "lora":
+    if args.train != "lora" or not model.trained_towers:
         yield tower_parameters(model)
         return
     import peft

@@ -72,7 +72,7 @@ class Trainer:
             mixed_precision="no",  # The towers cast for themselves; losses stay in fp32.
             log_with=tracker_names(self.args) or None,
             project_dir=self.args.logging_dir or "runs",
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
         )
         with self.prepared():
             self.images = ImageStream(model, train_dataset.select(self.rows))
@@ -81,6 +81,7 @@ class Trainer:
                 self.captions = TextStream(model, [captions[row] for row in self.rows])
             set_seed(self.args.seed)
             method.attach(model)
+            method.prepare(len(self.rows))
         method.to(self.accelerator.device)
 
     @contextmanager
@@ -95,6 +96,7 @@ class Trainer:
         args, vision = self.args, self.model.vision
         assert args.epochs
         schedule = Schedule(len(self.rows), args.epochs, args, args.max_steps)
+        set_seed(args.seed)
         self.model.documents = {}  # An earlier card no longer describes it.
         with (
             short_of_memory(LESS_MEMORY),

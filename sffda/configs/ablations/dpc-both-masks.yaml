@@ -1,0 +1,3 @@
+# DPC's Table 5, "SPB + VLB + DMP".
+method: dpc
+branches: both

@@ -1,0 +1,4 @@
+# DPC's Table 5, "SPB + VLB".
+method: dpc
+branches: both
+mask_share: 0

@@ -1,0 +1,3 @@
+# DPC's Table 5, "SPB + DMP".
+method: dpc
+branches: source

@@ -1,0 +1,4 @@
+# DPC's Table 5, "SPB".
+method: dpc
+branches: source
+mask_share: 0

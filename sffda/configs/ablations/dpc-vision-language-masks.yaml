@@ -1,0 +1,3 @@
+# DPC's Table 5, "VLB + DMP".
+method: dpc
+branches: vision-language

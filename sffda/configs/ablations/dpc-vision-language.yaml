@@ -1,0 +1,4 @@
+# DPC's Table 5, "VLB".
+method: dpc
+branches: vision-language
+mask_share: 0

@@ -1,0 +1,1 @@
+extends: [common/dpc, mini-domainnet/classes]

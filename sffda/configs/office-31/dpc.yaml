@@ -1,0 +1,1 @@
+extends: [common/dpc, office-31/classes]

@@ -1,0 +1,1 @@
+extends: [office-home/dpc, office-home/open]

@@ -1,0 +1,2 @@
+extends: [office-home/dpc, office-home/partial]
+diversity_weight: 0

@@ -1,0 +1,5 @@
+extends: office-home/dssg
+model: openai/clip-vit-base-patch16
+epochs: 75
+learning_rate: 3e-6
+head_learning_rate: 3e-3

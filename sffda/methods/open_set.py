@@ -1,0 +1,54 @@
+"""Finding, without labels, the images that are of none of the classes. docs/methods.md says how well it works."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sffda.methods.graph_mixture import principal
+from sffda.methods.linear_head import fit_probe
+from sffda.methods.neighbours import nearest
+from sffda.models.heads import prominence
+
+GAP = 5.25  # in logits: two groups this far apart are the known and the unknown. No clean set that we tried has it.
+OUTLIER = 6.5  # Otherwise an image is unknown only this far below the median.
+
+
+def find_unknown(embeddings: Tensor, zero_shot: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Which images are unknown, the prominence below which they lie, and whether they form a group of their own."""
+    scores = _smoothed(prominence(zero_shot), embeddings)
+    threshold, gap = two_means(scores)
+    threshold = threshold if gap >= GAP else scores.median() - OUTLIER
+    return scores < threshold, threshold, bool(gap >= GAP)
+
+
+def fit_rejection(embeddings: Tensor, logits: Tensor, unknown: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and threshold of a `Rejection` that gives these answers one image at a time.
+
+    It starts from the plain threshold on prominence, which also serves for strange images that the set lacks.
+    """
+    start = F.pad((threshold - prominence(logits))[:, None], (1, 0))
+    weight, bias = fit_probe(embeddings, F.one_hot(unknown.long(), 2).float(), start)
+    return weight[1] - weight[0], bias[0] - bias[1] - threshold
+
+
+def two_means(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The border between the two groups that fit the values best, and the distance between their means."""
+    ordered, count = values.double().sort().values, len(values)
+    if count < 2:
+        return values.min(), torch.zeros(())
+    sizes, sums = torch.arange(1, count), ordered.cumsum(dim=0)[:-1]
+    low, high = sums / sizes, (ordered.sum() - sums) / (count - sizes)
+    best = (sizes * (count - sizes) * (high - low) ** 2).argmax()
+    return ((low[best] + high[best]) / 2).float(), (high[best] - low[best]).float()
+
+
+def _smoothed(scores: Tensor, embeddings: Tensor) -> Tensor:
+    """Each score, drawn toward those of the image's close neighbours."""
+    if len(scores) < 3:
+        return scores
+    cosines, indices = nearest(principal(embeddings, 64), 10)
+    weights, smoothed = cosines.clamp(min=0) ** 3, scores
+    weights = 0.7 * weights / (weights.sum(dim=1, keepdim=True) + 0.1)
+    for _ in range(3):
+        smoothed = (1 - weights.sum(dim=1)) * scores + (weights * smoothed[indices]).sum(dim=1)
+    return smoothed

@@ -1,0 +1,164 @@
+"""The parts of the page, from a run's saved files and from its models."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sffda.analysis import checks
+from sffda.analysis.captions import similarity_accuracy
+from sffda.data.images import decode
+from sffda.data.target import Target
+from sffda.methods.activation import tower_grad_cam
+from sffda.methods.masking import LossMixture, choose_patches, read
+from sffda.models import DpcForImageClassification, SffdaForImageClassification
+from sffda.models.prompts import spoken
+from sffda.reporting import pictures, plots
+from sffda.training.encoding import embed_captions
+from sffda.training.streams import ImageStream, TextStream
+
+SHOWN_IMAGES, SHOWN_MAPS, SHOWN_CLASSES = 24, 6, 40
+_TITLES = {
+    "pseudo_label_accuracy": "Pseudo-label accuracy, %",
+    "staleness": "Prototype staleness (Eq. 17)",
+    "teacher_kl": "Teacher KL (Eq. 18)",
+}
+
+
+def curves(metrics: dict[str, Any]) -> list[str]:
+    losses, epochs = metrics["losses"], metrics.get("epochs", [])
+    charts = []
+    if losses:
+        charts.append(plots.lines({name: [step[name] for step in losses] for name in losses[0]}, "step", "Losses"))
+    for name, values in metrics.get("curves", {}).items():
+        across = "epoch" if name == "pseudo_label_accuracy" else "step"
+        charts.append(plots.lines({name: values}, across, _TITLES.get(name, name.replace("_", " ").capitalize())))
+    if epochs:
+        heads = {head: [each[head]["accuracy"] for each in epochs] for head in epochs[0] if head != "epoch"}
+        charts.append(plots.lines(heads, "epoch", "Accuracy, %", [each["epoch"] for each in epochs]))
+    return charts
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A run's predictions.csv, row for row with the images of `target`."""
+
+    target: Target
+    rows: list[dict[str, str]]
+    class_names: list[str]
+    labels: list[int | None]
+
+    def counts(self) -> str:
+        """Of the classes that changed most, if there are too many to show."""
+        before, after = (Counter(row[column] for row in self.rows) for column in ("zero_shot", "label"))
+        shown = set(sorted(self.class_names, key=lambda name: -abs(after[name] - before[name]))[:SHOWN_CLASSES])
+        names = [name for name in self.class_names if name in shown]
+        return plots.class_counts(names, [before[name] for name in names], [after[name] for name in names])
+
+    def confusion(self) -> str | None:
+        """Of the classes that are in most mistakes, if there are too many to show."""
+        names = self.class_names
+        pairs = Counter(
+            (names[at], row["label"]) for at, row in zip(self.labels, self.rows, strict=True) if at is not None
+        )
+        mistakes = Counter(name for pair in pairs.elements() if pair[0] != pair[1] for name in pair)
+        shown = set(sorted(names, key=lambda name: -mistakes[name])[:SHOWN_CLASSES])
+        names = [name for name in names if name in shown]
+        return plots.confusion(names, np.array([[pairs[a, b] for b in names] for a in names])) if pairs else None
+
+    def changed(self) -> list[int]:
+        """In random order, so that any first few are a fair sample."""
+        rows = [at for at, row in enumerate(self.rows) if row["label"] != row["zero_shot"]]
+        return random.Random(0).sample(rows, len(rows))
+
+    def least_certain(self) -> list[int]:
+        return sorted(range(len(self.rows)), key=lambda at: float(self.rows[at]["score"]))
+
+    def cards(self, rows: list[int]) -> list[dict[str, Any]]:
+        return [
+            self.rows[at]
+            | {
+                "picture": pictures.thumbnail(decode(self.target.dataset[at]["image"], pictures.SIDE)),
+                "truth": None if (label := self.labels[at]) is None else self.class_names[label],
+                "caption": self.target.captions[at],
+            }
+            for at in rows[:SHOWN_IMAGES]
+        ]
+
+
+class Comparison:
+    """The backbone and the adapted model, on a `sample` of a run's images. Both have been placed."""
+
+    def __init__(
+        self,
+        before: SffdaForImageClassification,
+        after: SffdaForImageClassification,
+        answers: Answers,
+        sample: list[int],
+    ) -> None:
+        self.before, self.after, self.answers, self.sample = before, after, answers, sample
+        self.dataset = answers.target.dataset.select(sample)
+        self.embeddings = [ImageStream(model, self.dataset).embeddings() for model in (before, after)]
+
+    def tsne(self) -> list[str]:
+        """Coloured by label where all have one, and otherwise by each model's answer."""
+        answers = self.answers
+        index, labels = (
+            {name: at for at, name in enumerate(answers.class_names)},
+            [answers.labels[at] for at in self.sample],
+        )
+        charts = []
+        for embeddings, column, title in zip(self.embeddings, ("zero_shot", "label"), ("Before", "After"), strict=True):
+            colours = [index[answers.rows[at][column]] for at in self.sample] if None in labels else labels
+            title += f", coloured by {'answer' if None in labels else 'label'}"
+            charts += [plots.tsne(embeddings.numpy(), colours, title)] if len(self.sample) > 5 else []
+        return charts
+
+    def captions(self) -> tuple[list[int], dict[str, float | None]]:
+        """The captioned images from the worst fit to the best, and Table IX's two similarities."""
+        model, texts = self.before, self.dataset["caption"][:]
+        embedded, rows = embed_captions(model, texts)
+        if embedded is None:
+            return [], {}
+        order = checks.caption_fit(self.embeddings[0][rows], embedded).argsort().tolist()
+        labels = [self.answers.labels[self.sample[row]] for row in rows]
+        names = TextStream(model, list(map(spoken, model.class_names))).embeddings()
+        anchors = {"class_name_similarity": names, "prompted_class_similarity": model.prototypes.cpu()}
+        similarities = {name: similarity_accuracy(embedded, each, labels) for name, each in anchors.items()}
+        return [self.sample[rows[at]] for at in order], similarities
+
+    def grad_cams(self, rows: list[int]) -> list[dict[str, Any]]:
+        """Each model's map for its own answer."""
+        rows = rows[:SHOWN_MAPS]
+        cards, pixels = self.answers.cards(rows), self._pixels(rows)
+        for name, model in (("before", self.before), ("after", self.after)):
+            labels = model.image_head(model.encode_images(pixels)).argmax(dim=1)
+            heats = tower_grad_cam(model.vision, pixels, model.image_head, labels)
+            for card, image, heat, label in zip(cards, pixels, heats, labels.tolist(), strict=True):
+                card[name] = {"picture": pictures.with_heat(image, heat), "label": model.class_names[label]}
+        return cards
+
+    def masks(self, threshold: float, share: float) -> list[dict[str, Any]]:
+        """The masks that DPC would now give its most and its least trusted images."""
+        model = self.after
+        assert isinstance(model, DpcForImageClassification)
+        source = ImageStream(model, self.dataset, model.source_tower).embeddings().to(model.device)
+        losses = -model.mix(source, model.image_head(self.embeddings[1].to(model.device))).amax(dim=1)
+        mixture, order = LossMixture().to(model.device), losses.argsort().tolist()
+        mixture.fit(losses)
+        rows = [self.sample[at] for at in dict.fromkeys(order[: SHOWN_MAPS // 2] + order[-SHOWN_MAPS // 2 :])]
+        pixels = self._pixels(rows)
+        reading = read(model, pixels, pixels, model.prototypes)
+        trusted = mixture(reading.losses) > threshold
+        parts = pixels, reading.activation, choose_patches(reading.activation, trusted, share), trusted.tolist()
+        return [
+            card
+            | {"heat": pictures.with_heat(image, heat), "masked": pictures.with_mask(image, mask), "trusted": trust}
+            for card, image, heat, mask, trust in zip(self.answers.cards(rows), *parts, strict=True)
+        ]
+
+    def _pixels(self, rows: list[int]) -> Tensor:
+        return ImageStream(self.after, self.answers.target.dataset.select(rows)).load(range(len(rows)))

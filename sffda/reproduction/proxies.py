@@ -1,0 +1,50 @@
+"""DSSG's Table IX, from caption files alone: the folder in a caption's path is its label."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from sffda.analysis.captions import caption_proxies, similarity_accuracy
+from sffda.configs import read_config
+from sffda.data.captions import read_captions
+from sffda.data.classes import class_finder, read_classes
+from sffda.errors import UserError
+from sffda.hub.loading import load_backbone
+from sffda.reproduction.grid import chosen, facts
+from sffda.reproduction.inputs import caption_files
+from sffda.training.hardware import placed
+from sffda.training.streams import TextStream
+
+log = logging.getLogger(__name__)
+
+
+def proxy_rows(benchmark: str, domains: Sequence[str], folder: Path, backbone: str | None) -> list[dict[str, Any]]:
+    known = list(facts("benchmarks")[benchmark]["domains"])
+    if benchmark not in facts("tables")["table-9"]["proxies"]["ambiguity"]:
+        raise UserError(f"Table IX does not cover {benchmark}. Choose office-31, office-home or visda.")
+    config = read_config(f"{benchmark}/{known[0]}-vitb16")
+    classes = read_classes(config["classes"])
+    find, rows = class_finder(classes.names), []
+    try:
+        model = load_backbone(backbone or config["model"], classes.names, classes.prompts())
+    except UserError as error:
+        model = None
+        log.warning("The two similarities are left out. %s", error)
+
+    for domain in [chosen("domain", name, known) for name in domains] or known:
+        if (path := next(caption_files(benchmark, domain, folder), None)) is None:
+            raise UserError(f"No file in {folder} is named after {domain}. Add one, or choose others with --domain.")
+        names, captions = zip(*read_captions(path), strict=True)
+        labels = [find(PureWindowsPath(name).parent.name) for name in names]
+        figures: dict[str, Any] = caption_proxies(captions, labels, classes.names, classes.prompts()) or {}
+        if model:
+            with placed(model):
+                texts = TextStream(model, captions).embeddings()
+                for name, template in (("class_name", "{}"), ("prompted_class", None)):
+                    anchors = TextStream(model, [group[0] for group in classes.prompts(template)]).embeddings()
+                    figures[f"{name}_similarity"] = similarity_accuracy(texts, anchors, labels)
+        for name, paper in facts("tables")["table-9"]["proxies"].items():
+            reported = paper[benchmark][known.index(domain)]
+            rows.append({"domain": domain, "proxy": name, "measured": figures.get(name), "paper": reported})
+    return rows

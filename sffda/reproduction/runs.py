@@ -1,0 +1,72 @@
+"""One seed of one cell: run once, then read from its record."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from sffda import processes
+from sffda.adaptation import run
+from sffda.data.files import write_atomically
+from sffda.errors import CollapseError
+from sffda.models import SffdaForImageClassification
+from sffda.settings import Settings
+from sffda.training.hardware import placed
+
+log = logging.getLogger(__name__)
+
+
+def record_of(settings: Settings) -> Path:
+    return Path(f"{settings.run.output}.json")
+
+
+def measure(settings: Settings, keep_weights: bool, before: Callable[[], None]) -> dict[str, Any]:
+    """The run's `status`, the scores of the head that the papers report, its best epoch's, and its costs."""
+    path = record_of(settings)
+    if saved := processes.by_main(lambda: path.exists() and json.loads(path.read_text(encoding="utf-8"))):
+        return saved
+    before()
+    log.info("Running %s.", path.stem)
+    try:
+        result = run(settings)
+    except CollapseError as error:
+        log.warning("%s", error)
+        record = {"status": "collapsed"}
+    else:
+        metrics = result.metrics
+        heads = metrics["heads"] | metrics["left_out"]
+        head = "student" if "student" in heads else "image-only"
+        record = {
+            "status": "collapsed" if metrics["left_out"] else "finished",
+            "last": heads[head],
+            "image-only": heads["image-only"],
+            "best": metrics.get("best_epoch_oracle", {}).get(head, {}),
+            "cost": {"minutes": metrics["seconds"] / 60, **metrics["cost"], **_inference_cost(result.model, settings)},
+        }
+    if processes.is_main():
+        write_atomically(path, json.dumps(record))
+        for weights in () if keep_weights else path.with_suffix("").glob("*.safetensors"):
+            weights.unlink()
+    return record
+
+
+@torch.no_grad()
+def _inference_cost(model: SffdaForImageClassification, settings: Settings) -> dict[str, float]:
+    """Of one image, with a caption as long as the first class's prompt if the model reads one."""
+    pixels = torch.zeros(1, 3, model.image_size, model.image_size, device=model.device)
+    inputs = pixels, model.tokenize_prompts()[:1] if model.reads_captions else None
+    seconds = []
+    with placed(model, settings.training.precision):
+        for _ in range(7):
+            start = time.perf_counter()
+            model(*inputs).logits.tolist()
+            seconds.append(time.perf_counter() - start)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
+        model(*inputs)  # The counter does not know oneDNN's own operations.
+    return {"latency_ms": 1000 * median(seconds), "gflops": counter.get_total_flops() / 1e9}

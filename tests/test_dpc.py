@@ -1,0 +1,256 @@
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+
+import sffda
+from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses
+from sffda.methods import activation
+from sffda.methods.dpc_config import DPC_TRAINING
+from sffda.methods.masking import Fill, LossMixture, choose_patches, read
+from sffda.methods.open_set import find_unknown, two_means
+from sffda.models import StockClassifier
+from tests import shapes, tiny
+from tests.helpers import ROOT, column, command, load, pixels, run, same_weights
+from tests.shapes import SHAPES
+
+GENTLE = {"learning_rate": 1e-4, "head_learning_rate": 1e-4}  # for models as small as these
+
+
+@pytest.fixture
+def joined(new_model, source):
+    """The source model has its classes in reverse."""
+    return lambda: DpcForImageClassification.join(new_model(), StockClassifier.from_pretrained(source), [3, 2, 1, 0])
+
+
+def trainer(model, dataset, method, **arguments):
+    return Trainer(model, method, TrainingArguments(**DPC_TRAINING | GENTLE | arguments), train_dataset=dataset)
+
+
+def test_a_source_model_is_a_stock_classifier(source, tmp_path):
+    for index, (image, shape, _) in enumerate(shapes.samples(40, seed=8)):
+        (tmp_path / shape).mkdir(exist_ok=True)
+        image.save(tmp_path / shape / f"{index}.png")
+    rows = sffda.predict(source, tmp_path)
+    answers = transformers.pipeline("image-classification", model=str(source))(
+        [str(tmp_path / row["file_name"]) for row in rows]
+    )
+    assert column(rows, "label") == [each[0]["label"] for each in answers]
+    assert sffda.evaluate(source, tmp_path)["heads"]["image-only"]["accuracy"] > 60
+    assert not list(source.glob("*.py"))
+
+
+def test_by_default_only_the_last_layer_is_fitted(photos, tmp_path):
+    vit = tiny.write_vit(tmp_path / "vit")
+    command("source-model", photos, "--model", vit, "--output", tmp_path / "out")
+    before, after = (
+        transformers.AutoModelForImageClassification.from_pretrained(each) for each in (vit, tmp_path / "out")
+    )
+    assert same_weights(before.vit, after.vit) and list(after.config.id2label.values()) == SHAPES
+    assert sffda.evaluate(tmp_path / "out", photos)["heads"]["image-only"]["accuracy"] > 50
+    with pytest.raises(SystemExit, match="No image is labelled 'star'"):
+        command("source-model", photos, "--classes", "circle,star", "--output", tmp_path / "other")
+
+
+def test_each_branch_sees_its_own_normalisation(joined, new_model, source, photos):
+    model, image = joined(), Image.open(photos / "cross/001.png")
+    stock = StockClassifier.from_pretrained(source)
+    theirs = stock.classifier(**stock.image_processor(image, return_tensors="pt")).logits.flip(1)
+    inputs = model.image_processor(image, return_tensors="pt")
+    expected = (theirs.softmax(dim=1) + new_model()(**inputs).logits.softmax(dim=1)) / 2
+    torch.testing.assert_close(model(**inputs).logits.exp(), expected)
+
+
+def test_diversity_is_the_kl_to_uniform():
+    logits = torch.tensor([[0.9, 0.1], [0.7, 0.3]]).log()  # The mean is (0.8, 0.2).
+    assert losses.diversity_loss(logits).item() == pytest.approx(0.19274, abs=1e-5)
+
+
+def test_masks_cover_the_least_active_patches_of_trusted_images_and_the_most_active_of_others():
+    maps = torch.randperm(196, generator=torch.Generator().manual_seed(0)).view(1, 14, 14).expand(2, -1, -1) / 195
+    trusted, doubted = choose_patches(maps, torch.tensor([True, False]), 0.15)
+    assert torch.equal(trusted, maps[0] < 28.5 / 195) and torch.equal(doubted, maps[0] > 166.5 / 195)  # 29 of 196
+
+    filled = Fill(224, 8)(torch.full((1, 3, 224, 224), 9.0), trusted[None], torch.eye(8))
+    assert torch.equal((filled != 9).all(dim=1)[0], trusted.repeat_interleave(16, 0).repeat_interleave(16, 1))
+
+
+def test_the_mixture_trusts_low_losses():
+    generator, mixture = torch.Generator().manual_seed(0), LossMixture()
+    mixture.fit(torch.cat([0.05 * torch.rand(80, generator=generator), 0.5 + torch.rand(20, generator=generator)]))
+    assert mixture.components[:2].flatten().tolist() == pytest.approx([0.8, 0.2, 0.025, 1], abs=0.06)
+    assert (mixture(torch.tensor([0, 0.04, 0.5, 50])) > 0.8).tolist() == [True, True, False, False]
+    mixture.fit(torch.zeros(5))
+    assert mixture(torch.zeros(1)).isfinite().all()
+
+
+def test_grad_cam_by_hand():
+    hidden = torch.tensor([[[9.0, 9], [1, 0], [3, 1], [0, 2], [2, 1]]], requires_grad=True)  # a class token, 4 patches
+    logits = hidden[:, 1:].sum(dim=1) @ torch.tensor([[1.0, 0], [-1, 0]])
+    assert activation.grad_cam(hidden, logits, torch.tensor([0])).tolist() == [[[0.5, 1], [0, 0.5]]]
+
+
+def test_a_reading_equals_the_plain_computation(joined):
+    model, images = joined(), pixels()
+    reading = read(model, images, images, model.prototypes)
+    best, labels = model(images).logits.max(dim=1)
+    torch.testing.assert_close((reading.labels, reading.losses), (labels, -best))
+
+    output = model.source(pixel_values=model.source_tower.renormalise(images), output_hidden_states=True)
+    cam = activation.grad_cam(output.hidden_states[-2], output.logits.flip(1), labels)
+    encoder = model.vision.encoder
+    tokens = encoder(pixel_values=images).last_hidden_state[:, -16:]
+    if hasattr(encoder, "head"):
+        patches = encoder.head(tokens.flatten(0, 1)[:, None]).view(3, 16, -1)
+    else:
+        patches = model.vlm.visual_projection(encoder.post_layernorm(tokens))
+    cosines = F.cosine_similarity(patches, model.prototypes[labels, None], dim=2).view(3, 4, 4)
+    torch.testing.assert_close(reading.activation, (cam + activation.scaled(cosines)) / 2, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("train", ["tail", "lora", "full"])
+def test_context_fill_and_source_learn_and_the_backbone_does_not(joined, dataset, train):
+    model, method = joined(), DPC()
+    run = trainer(model, dataset, method, train=train, weight_decay=0, head_learning_rate=1e-2)
+    before = {name: weight.clone() for name, weight in method.named_parameters() if not name.startswith("model.")}
+    run.train()
+    assert len(before) == 6 and not any(torch.equal(method.get_parameter(name), each) for name, each in before.items())
+    assert same_weights(model.vlm, joined().vlm) and not same_weights(model.source, joined().source)
+    torch.testing.assert_close(model.image_head.weight, method.context(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"source": 2, "first": 1, "last": 2, "text": 1}),
+        ({"mask_share": 0}, {"source": 1, "last": 1, "text": 1}),
+        ({"branches": "source"}, {"source": 2}),
+        ({"branches": "vision-language"}, {"first": 1, "last": 2, "text": 1}),
+    ],
+)
+def test_a_step_makes_one_clean_pass_and_one_masked(joined, dataset, options, expected):
+    """The backbone's clean pass comes from the cache, but for its last block."""
+    model, method, passes = joined(), DPC(**options), Counter()
+    run = trainer(model, dataset, method, epochs=2)
+    with run.prepared():
+        run.images.embeddings()
+    parts = {"first": model.vision.blocks[0], "last": model.vision.blocks[-1], "text": model.text.blocks[0]}
+    watched = {name: block.layer_norm1 for name, block in parts.items()} | {"source": model.source_tower.blocks[0]}
+    for name, module in watched.items():
+        module.register_forward_hook(lambda *_, name=name: passes.update([name] * method.training))
+    steps = len(run.train())
+    assert {name: count / steps for name, count in passes.items()} == expected
+
+
+def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp_path):
+    line = photos, "--source-model", source, "--model", clip, "--output", tmp_path, "--head-learning-rate", 1e-4
+    printed = run("-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes/dpc.py", *line).stdout
+    assert all(
+        head in printed for head in ("zero-shot", "source-model", "source-branch", "vision-language", "image-only")
+    )
+    assert not [
+        file.name for file in tmp_path.iterdir() if file.name != "run.yaml" and bytes(source) in file.read_bytes()
+    ]
+
+    from tests.test_layout import WITHOUT_US
+
+    label, score = run("-c", WITHOUT_US, tmp_path, photos / "cross/001.png").stdout.split()
+    (expected,) = sffda.predict(tmp_path, photos / "cross/001.png")
+    assert (label, float(score)) == (expected["label"], pytest.approx(expected["score"], abs=1e-3))
+    assert isinstance(load(tmp_path), DpcForImageClassification)
+    assert sffda.export(tmp_path, format="onnx", output=tmp_path / "onnx")["agreement"] == 100
+
+
+def test_a_convolutional_source_model_of_another_size_works(clip, photos, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "resnet")
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48}).save_pretrained(tmp_path / "resnet")
+    sffda.source_model(photos, model=tmp_path / "resnet", output=tmp_path / "source")
+    options = {"method": "dpc", "source_model": tmp_path / "source", "model": clip, **GENTLE}
+    result = sffda.adapt(photos, output=tmp_path / "out", activation_checkpointing=True, **options)
+    assert torch.equal(load(tmp_path / "out")(pixels()).logits, result.model(pixels()).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"classes": [*SHAPES[:3], "star"]}, "The source model lacks 'star', and also has 'triangle'"),
+        ({"classes": SHAPES[:3]}, "also has 'triangle'"),
+        ({"source_model": None}, "go together"),
+        ({"method": "dssg"}, "go together"),
+        ({"contrastive_weight": 1}, "dpc takes no --contrastive-weight"),
+    ],
+)
+def test_a_mismatch_is_explained(source, photos, options, message):
+    with pytest.raises(sffda.UserError, match=message):
+        sffda.adapt(photos, **{"method": "dpc", "source_model": source, "model": "no/model"} | options)
+
+
+def test_two_means_by_hand():
+    assert [each.item() for each in two_means(torch.tensor([9.0, 1, 3, 11, 10]))] == [6, 8]
+
+
+def clusters(sizes, prominences):
+    """A cluster of embeddings for each size, whose logits favour one class by its prominence."""
+    generator = torch.Generator().manual_seed(0)
+    groups = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    embeddings = F.normalize(
+        torch.eye(len(sizes), 80)[groups] + 0.05 * torch.randn(len(groups), 80, generator=generator)
+    )
+    logits = F.one_hot(groups % 3) * torch.tensor(prominences)[groups, None] + torch.randn(
+        len(groups), 3, generator=generator
+    )
+    return embeddings, logits, groups
+
+
+@pytest.mark.parametrize("strangers", [0, 4, 40, 400])
+def test_unknown_images_are_found_in_any_number_and_never_invented(strangers):
+    embeddings, logits, groups = clusters([40, 40, 40, strangers], [12, 10, 9, 0])
+    assert torch.equal(find_unknown(embeddings, logits)[0], groups == 3)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Shapes of the domain that the backbones know, and blank images."""
+    folder, captions = tmp_path_factory.mktemp("data") / "mixed", {}
+    for index, (image, shape, caption) in enumerate(shapes.samples(100, seed=4)):
+        name = f"{'blank' if index >= 76 else shape}/{index}.png"
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (Image.new("RGB", image.size, (index, index, index)) if index >= 76 else image).save(folder / name)
+        captions[name] = caption
+    folder.with_suffix(".json").write_text(json.dumps(captions))
+    return folder
+
+
+@pytest.mark.parametrize("method", ["auto", "zero-shot", "dssg-pac", "dpc"])
+def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, mixed, tmp_path, method):
+    options = {"model": clip, "classes": SHAPES, "method": method, "captions": mixed.with_suffix(".json")}
+    options |= {"source_model": source, **GENTLE} if method == "dpc" else {}
+    result = sffda.adapt(mixed, unknown=True, output=tmp_path / "out", **options)
+    rejected = [
+        [row["file_name"] for row in rows if row["label"] == "unknown"]
+        for rows in (result.predictions, sffda.predict(tmp_path / "out", mixed))
+    ]
+    assert rejected[0] == rejected[1] and sum(name.startswith("blank") for name in rejected[0]) == 24
+
+    scores = sffda.evaluate(tmp_path / "out", mixed)["heads"]["image-only"]
+    known, recall = scores["known_accuracy"], scores["unknown_recall"]
+    assert scores["harmonic_mean"] == pytest.approx(2 * known * recall / (known + recall), abs=0.01) and known > 85
+    answer = transformers.pipeline("image-classification", model=str(tmp_path / "out"), trust_remote_code=True)
+    assert answer(Image.new("RGB", (32, 32), (80, 80, 80)))[0]["label"] == "unknown"
+
+    shutil.copytree(
+        mixed,
+        tmp_path / "mixed",
+        ignore=lambda folder, names: [n for n in names if f"{Path(folder).name}/{n}" in rejected[0]],
+    )
+    without = sffda.adapt(tmp_path / "mixed", **options).model.state_dict()
+    torch.testing.assert_close(
+        {name: result.model.state_dict()[name] for name in without}, without, atol=1e-3, rtol=1e-2
+    )
