@@ -27,7 +27,10 @@ class Continuation:
 
     def training_state(self, *inputs: object) -> Path:
         """The trainer's file. Its name holds a hash of `inputs`: all that decides training besides the settings."""
-        return self.folder / f"training-{fingerprint([], inputs)}.pt"
+        path = self.folder / f"training-{fingerprint([], inputs)}.pt"
+        if not path.exists() and any(self.folder.glob("training-*.pt")):
+            log.warning("Starting afresh: training was begun on other captions, classes, images or weights.")
+        return path
 
     def _plan(self, target: Target) -> tuple[list[int], list[str]]:
         keys = (key.partition("-")[0] for key in image_keys(target.dataset))  # An unreadable file's ends in its row.

@@ -40,9 +40,9 @@ def captioner(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    """A ViT that has learned the first domain's labels."""
+    """A ViT that has learned from labels, mostly of the first domain."""
     folder = tmp_path_factory.mktemp("source")
-    for index, (image, shape, _) in enumerate(shapes.samples(128, seed=3)):
+    for index, (image, shape, _) in enumerate([*shapes.samples(96, seed=3), *shapes.samples(32, seed=6, shifted=True)]):
         (folder / "images" / shape).mkdir(parents=True, exist_ok=True)
         image.save(folder / "images" / shape / f"{index}.png")
     options = {"epochs": 15, "optimizer": "adamw", "augmentation": "none", "classes": shapes.SHAPES[::-1]}

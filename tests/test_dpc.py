@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 import sffda
-from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses
+from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses, policy
 from sffda.methods import activation
 from sffda.methods.dpc_config import DPC_TRAINING
 from sffda.methods.masking import Fill, LossMixture, choose_patches, read
@@ -20,7 +20,7 @@ from tests import shapes, tiny
 from tests.helpers import ROOT, column, command, load, pixels, run, same_weights
 from tests.shapes import SHAPES
 
-GENTLE = {"learning_rate": 1e-4, "head_learning_rate": 1e-4}  # for models as small as these
+GENTLE = {"learning_rate": 1e-5, "head_learning_rate": 1e-4}  # for models as small as these
 
 
 @pytest.fixture
@@ -149,7 +149,19 @@ def test_a_step_makes_one_clean_pass_and_one_masked(joined, dataset, options, ex
 
 
 def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp_path):
-    line = photos, "--source-model", source, "--model", clip, "--output", tmp_path, "--head-learning-rate", 1e-4
+    line = (
+        photos,
+        "--source-model",
+        source,
+        "--model",
+        clip,
+        "--output",
+        tmp_path,
+        "--head-learning-rate",
+        1e-4,
+        "--learning-rate",
+        1e-5,
+    )
     printed = run("-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes/dpc.py", *line).stdout
     assert all(
         head in printed for head in ("zero-shot", "source-model", "source-branch", "vision-language", "image-only")
@@ -215,6 +227,13 @@ def test_unknown_images_are_found_in_any_number_and_never_invented(strangers):
     assert torch.equal(find_unknown(embeddings, logits)[0], groups == 3)
 
 
+def test_classes_that_resemble_one_another_are_not_unknown():
+    embeddings, logits, groups = clusters([40, 40, 40], [12, 2, 2])
+    logits[groups > 0, 1:] += 10
+    assert not find_unknown(embeddings, logits)[0].any()
+    assert not find_unknown(*clusters([40, 40, 40], [12, 3, 3])[:2])[0].any()  # nor are classes that are merely hard
+
+
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     """Shapes of the domain that the backbones know, and blank images."""
@@ -229,7 +248,9 @@ def mixed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["auto", "zero-shot", "dssg-pac", "dpc"])
-def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, mixed, tmp_path, method):
+def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, mixed, tmp_path, monkeypatch, method):
+    # So small a backbone is sure of a class for any image, so the search is told which are the blanks.
+    monkeypatch.setattr(policy, "find_unknown", lambda *_: (torch.arange(100) < 24, torch.tensor(10.0), True))
     options = {"model": clip, "classes": SHAPES, "method": method, "captions": mixed.with_suffix(".json")}
     options |= {"source_model": source, **GENTLE} if method == "dpc" else {}
     result = sffda.adapt(mixed, unknown=True, output=tmp_path / "out", **options)

@@ -23,7 +23,11 @@ def test_each_method_trains_reloads_and_differs_from_every_other(clip, source, p
     options = {"model": clip, "captions": captions, "train": train, "epochs": 3, "batch_size": 8, "head_epochs": 2}
     logits = {"zero-shot": sffda.SffdaForImageClassification.from_backbone(clip, SHAPES)(pixels()).logits}
     for name in METHODS:
-        own = {"source_model": source, "classes": SHAPES, "head_learning_rate": 1e-4} if name == "dpc" else {}
+        own = (
+            {"source_model": source, "classes": SHAPES, "learning_rate": 1e-5, "head_learning_rate": 1e-4}
+            if name == "dpc"
+            else {}
+        )
         result = sffda.adapt(photos, method=name, output=tmp_path / name, **options, **own)
         logits[name], loaded = result.model(pixels()).logits, load(tmp_path / name)
         assert len(result.metrics["losses"]) == 15 and torch.equal(loaded(pixels()).logits, logits[name])
@@ -164,7 +168,7 @@ def test_a_method_in_a_file_runs_with_its_own_flags(clip, photos, captions, tmp_
     assert same_weights(load("warm"), load("again")) and not same_weights(load("warm"), load("plain"))
     assert yaml.safe_load((tmp_path / "warm/run.yaml").read_text())["decided"]["method"] == "Pull"
     assert list(json.loads((tmp_path / "warm/metrics.json").read_text())["losses"][0]) == ["pull"]
-    with pytest.raises(SystemExit, match="has no subclass of sffda.Method named 'Push'"):
+    with pytest.raises(SystemExit, match=r"has no subclass of sffda\.Method named 'Push'"):
         command("adapt", photos, "--method", "mine.py:Push")
 
     (tmp_path / "mine.py").unlink()

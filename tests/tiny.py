@@ -61,8 +61,12 @@ def write_speller(folder):
     tokenizer = letter_tokenizer(["<unk>", "<end>"], pad_token="<end>", eos_token="<end>")
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A <end>", None, [("<end>", 1)])
     model.config.text_config.update({"vocab_size": len(tokenizer), "max_position_embeddings": 40, "eos_token_id": 1})
-    model.config.text_config.update({"initializer_factor": 5.0, "num_hidden_layers": 1, "pad_token_id": 1})
-    for part in (transformers.CLIPModel(model.config), processor, tokenizer):
+    model.config.text_config.update({"num_hidden_layers": 1, "pad_token_id": 1})
+    model = transformers.CLIPModel(model.config)
+    model.text_model.encoder.layers[
+        0
+    ].self_attn.out_proj.weight.data *= 20  # so that the letters outweigh the end token
+    for part in (model, processor, tokenizer):
         part.save_pretrained(folder)
     return folder
 

@@ -1,15 +1,16 @@
 """Class names and their wordings."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sffda.data.files import parse_json, read_text
+from sffda.data.class_files import read_class_file
 from sffda.errors import UserError, examples
 from sffda.models.prompts import DEFAULT_TEMPLATE, fill_templates, spoken
 
 MAX_CLASSES = 50_000
+MAX_NAME_LENGTH = 20_000
 
 ClassSpec = str | Path | Sequence[str] | Mapping[str, str | Sequence[str]]
 
@@ -36,7 +37,9 @@ def read_classes(spec: ClassSpec) -> Classes:
     """Classes from `a,b,c`, a list, a mapping from label to wording, or a file of one of these."""
     content: Any = spec
     if isinstance(spec, str | Path):
-        content = _read_file(Path(spec).expanduser()) if _names_a_file(spec) else str(spec).split(",")
+        content = read_class_file(Path(spec).expanduser(), MAX_CLASSES) if _names_a_file(spec) else str(spec).split(",")
+    if isinstance(content, Sized) and len(content) > MAX_CLASSES:
+        raise UserError(f"Found {len(content):,} class names. Give at most {MAX_CLASSES:,}.")
     if isinstance(content, Mapping):
         pairs = [(str(name).strip(), _wordings(name, wording)) for name, wording in content.items()]
     elif isinstance(content, Sequence) and all(isinstance(name, str | int) for name in content):
@@ -76,14 +79,7 @@ def match_classes(class_names: Sequence[str], source_names: Sequence[str]) -> li
 
 def _names_a_file(spec: str | Path) -> bool:
     """One name is never a class list, so text without a comma is a path."""
-    return isinstance(spec, Path) or "," not in spec or spec.lower().endswith((".txt", ".json"))
-
-
-def _read_file(path: Path) -> Any:
-    if not path.exists():
-        raise UserError(f"There is no class file {path}. Give a file, or two or more names as --classes a,b.")
-    text = read_text(path)
-    return parse_json(text, path) if path.suffix.lower() == ".json" else text.split("\n")
+    return isinstance(spec, Path) or "," not in spec or spec.lower().endswith((".txt", ".json", ".csv", ".tsv"))
 
 
 def _wordings(name: object, wording: Any) -> list[str]:
@@ -98,10 +94,12 @@ def _wordings(name: object, wording: Any) -> list[str]:
 
 
 def _check(pairs: list[tuple[str, list[str]]]) -> None:
-    if not 2 <= len(pairs) <= MAX_CLASSES:
-        raise UserError(f"Found {len(pairs)} class names. Give between 2 and {MAX_CLASSES:,} with --classes.")
+    if len(pairs) < 2:
+        raise UserError(f"Found {len(pairs)} class names. Give two or more with --classes.")
     owners: dict[object, str] = {}
     for name, wordings in pairs:
+        if max(map(len, [name, *wordings])) > MAX_NAME_LENGTH:
+            raise UserError(f"The class {name[:40]!r} has more than {MAX_NAME_LENGTH:,} characters. Shorten it.")
         for identity in (spoken(name), frozenset(map(spoken, wordings))):
             if identity in owners:
                 raise UserError(f"Classes {owners[identity]!r} and {name!r} read the same. Remove or reword one.")

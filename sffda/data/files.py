@@ -13,19 +13,26 @@ from typing import Any
 
 from sffda.errors import UserError
 
+MAX_BYTES = 2_000_000_000
 # A spreadsheet runs a cell that starts like this. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """A UTF-8 file's text, with composed accents and plain line ends."""
     try:
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"{path} is larger than {max_bytes / 1e6:,.0f} MB. Check that it is the right file.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if (zero := text.find("\0")) >= 0:  # UTF-16 without its mark decodes, as letters with zeros between them.
+        raise UserError(
+            f"{path}, line {text.count(chr(10), 0, zero) + 1}: this is not UTF-8 text. Save the file as UTF-8."
+        )
     return unicodedata.normalize("NFC", text)
 
 

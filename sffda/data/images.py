@@ -7,12 +7,35 @@ from typing import Any, Literal
 
 import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from sffda.models.viewing import as_viewed
 
 MAX_PIXELS = 178_000_000  # Pillow refuses little more.
+MAX_JPEG_PIXELS = 250_000_000  # Phones make 200 million, and a JPEG is decoded at a fraction of its size.
+MAX_ASPECT = 1000  # CLIP's processor scales the short side up.
+MAX_BYTES = 1_000_000_000
 EXTENSIONS = frozenset(
-    (".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+    f".{name}"
+    for name in (
+        "avif",
+        "bmp",
+        "gif",
+        "heic",
+        "heif",
+        "hif",
+        "jfif",
+        "jp2",
+        "jpe",
+        "jpeg",
+        "jpg",
+        "pgm",
+        "png",
+        "ppm",
+        "tif",
+        "tiff",
+        "webp",
+    )
 )
 
 
@@ -38,16 +61,27 @@ def decode(image: StoredImage, size: int, key: str | None = None) -> Image.Image
     if key and key != xxhash.xxh3_128_hexdigest(stored):
         raise UnreadableImage("it changed during the run")
     try:
-        opened = Image.open(io.BytesIO(stored))
-        if opened.width * opened.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        opened = _opened(stored)
         return as_viewed(opened, size)
     except UnidentifiedImageError:
         raise UnreadableImage("not an image" if stored else "an empty file") from None
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"it has more than {MAX_PIXELS // 10**6} million pixels") from None
+        raise UnreadableImage("it has too many pixels") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise UnreadableImage(str(error).strip()) from None
+
+
+def _opened(stored: bytes) -> Image.Image:
+    """Only the header is read."""
+    is_jpeg = stored.startswith(b"\xff\xd8\xff")
+    opened = JpegImageFile(io.BytesIO(stored)) if is_jpeg else Image.open(io.BytesIO(stored))
+    if opened.format == "EPS":  # Pillow would hand it to Ghostscript, which runs it.
+        raise UnidentifiedImageError
+    if opened.width * opened.height > (MAX_JPEG_PIXELS if is_jpeg else MAX_PIXELS):
+        raise Image.DecompressionBombError
+    if max(opened.size) > MAX_ASPECT * min(opened.size):
+        raise ValueError(f"one side is over {MAX_ASPECT} times the other")
+    return opened
 
 
 def augment(image: Image.Image, kind: Augmentation, size: int, rng: random.Random) -> Image.Image:
@@ -63,6 +97,11 @@ def content(image: StoredImage | None) -> bytes:
     if image is None:
         raise UnreadableImage("an empty cell")
     try:
-        return image["bytes"] if image["bytes"] is not None else Path(image["path"]).read_bytes()
+        if image["bytes"] is not None:
+            return image["bytes"]
+        status = Path(image["path"]).stat()
+        if status.st_size > MAX_BYTES:
+            raise UnreadableImage(f"it is larger than {MAX_BYTES / 1e9:g} GB")
+        return Path(image["path"]).read_bytes() if status.st_size else b""  # Reading a pipe would wait for ever.
     except OSError as error:
         raise UnreadableImage(error.strerror) from None

@@ -26,14 +26,20 @@ def join_by_path(
     for image, name in enumerate(names):
         for length in range(1, len(above + name) + 1):
             endings[(above + name)[-length:]].append(image)
-    exact = {name: image for image, name in enumerate(names)}
+    exact: dict[Parts, list[int]] = defaultdict(list)
+    for image, name in enumerate(names):
+        exact[name].append(image)
 
     # An image's offers are ranked by how much of its path they share, and an exact name beats them all.
     offers: dict[int, dict[float, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for path, value in rows:
         parts = _parts(path)
         if parts in exact:
-            offers[exact[parts]][EXACT][value] = path
+            # Two files may differ only by a space or by the form of an accent, which the rows do not keep.
+            if len(twins := {file_names[image] for image in exact[parts]}) > 1:
+                raise UserError(f"In {source}, {path!r} could be {examples(sorted(twins))}. Rename one of those files.")
+            for image in exact[parts]:
+                offers[image][EXACT][value] = path
             continue
         shared = next((length for length in range(len(parts), 0, -1) if parts[-length:] in endings), 0)
         # `mug/1.jpg` is not `pen/1.jpg`: one of the two paths must be matched whole.

@@ -1,7 +1,10 @@
 """DATA in each of its forms: a folder, a list file, one image or a table."""
 
+import logging
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
@@ -16,10 +19,27 @@ from sffda.data.target import FEATURES, Target
 from sffda.errors import UserError, examples
 from sffda.options import flag
 
+log = logging.getLogger(__name__)
+
 Data: TypeAlias = str | Path | datasets.Dataset
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
-_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_OTHER_PICTURES = {
+    ".arw",
+    ".cr2",
+    ".cr3",
+    ".dcm",
+    ".dng",
+    ".jxl",
+    ".mov",
+    ".mp4",
+    ".nef",
+    ".orf",
+    ".psd",
+    ".raf",
+    ".svg",
+}
 _SAVED_TABLES = ("**/*.parquet", "state.json", "dataset_dict.json")
 _LIST_LINE = re.compile(rf'"?(.*(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
 
@@ -77,7 +97,10 @@ def _from_files(root: Path, names: list[str], clues: list[tuple[str | int, ...]]
 
 
 def _from_folder(root: Path) -> Target:
-    names = sorted(path.relative_to(root).as_posix() for path in _walk(root, {root.resolve()}))
+    files = list(_walk(root, {root.resolve()}))
+    names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix.lower() in EXTENSIONS)
+    if names and (others := Counter(path.suffix.lower() for path in files if path.suffix.lower() in _OTHER_PICTURES)):
+        log.warning("Left out %d files of types that are not read: %s.", others.total(), " ".join(sorted(others)))
     folders = _class_folders(names)
     return _from_files(root, names, list(folders), sorted({path[0] for path in folders if path}))
 
@@ -88,8 +111,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name)):
         path = Path(entry.path)
         if not path.is_dir():
-            if path.suffix.lower() in EXTENSIONS:
-                yield path
+            yield path
         elif (real := path.resolve()) not in visited and real not in folder.resolve().parents:
             visited.add(real)
             yield from _walk(path, visited)
@@ -106,11 +128,24 @@ def _class_folders(names: Sequence[str]) -> list[tuple[str, ...]]:
         folders = [path[1:] for path in folders]
 
 
+def _on_disk(root: Path, name: PurePosixPath) -> str:
+    """The name with its accents in the form that the files have. A text file's are composed, and a Mac's are not."""
+    found = PurePosixPath()
+    for part in name.parts:
+        other = unicodedata.normalize("NFD", part)
+        found /= (
+            other if other != part and not (root / found / part).exists() and (root / found / other).exists() else part
+        )
+    return found.as_posix()
+
+
 def _from_list(path: Path, root: Path) -> Target:
     labels: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
-        if match := _LIST_LINE.fullmatch(line):
-            labels[PurePosixPath(match[1].replace("\\", "/")).as_posix()] = match[2] or ""
+        if match := _LIST_LINE.fullmatch(line.strip(" \t,;")):
+            name, label = _on_disk(root, PurePosixPath(match[1].replace("\\", "/"))), match[2] or ""
+            if labels.setdefault(name, label) != label:
+                raise UserError(f"{path}, line {number}: {name!r} was listed before with another label. Keep one.")
         elif labels and line.strip(",;") and not line.startswith("#"):
             raise UserError(f"{path}, line {number}: {line[:60]!r} names no image. Write `path` or `path label`.")
     names = list(labels)

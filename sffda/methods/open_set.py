@@ -9,16 +9,27 @@ from sffda.methods.linear_head import fit_probe
 from sffda.methods.neighbours import nearest
 from sffda.models.heads import prominence
 
-GAP = 5.25  # in logits: two groups this far apart are the known and the unknown. No clean set that we tried has it.
-OUTLIER = 6.5  # Otherwise an image is unknown only this far below the median.
+# In logits: how far apart two groups must be, and without two groups, how far below the median an unknown image lies.
+PROMINENCE_GAP, LEVEL_GAP, OUTLIER = 5.25, 4.5, 6.5
 
 
 def find_unknown(embeddings: Tensor, zero_shot: Tensor) -> tuple[Tensor, Tensor, bool]:
-    """Which images are unknown, the prominence below which they lie, and whether they form a group of their own."""
-    scores = _smoothed(prominence(zero_shot), embeddings)
-    threshold, gap = two_means(scores)
-    threshold = threshold if gap >= GAP else scores.median() - OUTLIER
-    return scores < threshold, threshold, bool(gap >= GAP)
+    """Which images are unknown, the prominence below which they lie, and whether they form a group of their own.
+
+    An unknown image has no class that stands out, and a low best logit too. Classes that resemble one another lack
+    only the first.
+    """
+    standing, level = _smoothed(torch.stack([prominence(zero_shot), zero_shot.amax(dim=1)], dim=1), embeddings).T
+    threshold, gap = two_means(standing)
+    low, answers = standing < threshold, zero_shot.argmax(dim=1)
+    # Where classes have few images above the border, it divides hard classes from easy ones and not from strangers.
+    above = answers[~low].bincount(minlength=zero_shot.shape[1]).float()
+    shown = (above >= 0.2 * above.mean())[answers]
+    apart = gap >= PROMINENCE_GAP and level[~low].mean() - level[low].mean() >= LEVEL_GAP
+    if not (grouped := bool(apart and shown[low].float().mean() >= 0.7)):
+        threshold = standing.median() - OUTLIER
+        low = (standing < threshold) & shown
+    return low & (level < level[~low].median() - LEVEL_GAP / 2), threshold, grouped
 
 
 def fit_rejection(embeddings: Tensor, logits: Tensor, unknown: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,12 +54,12 @@ def two_means(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _smoothed(scores: Tensor, embeddings: Tensor) -> Tensor:
-    """Each score, drawn toward those of the image's close neighbours."""
+    """Each row of scores, drawn toward those of the image's close neighbours."""
     if len(scores) < 3:
         return scores
     cosines, indices = nearest(principal(embeddings, 64), 10)
     weights, smoothed = cosines.clamp(min=0) ** 3, scores
     weights = 0.7 * weights / (weights.sum(dim=1, keepdim=True) + 0.1)
     for _ in range(3):
-        smoothed = (1 - weights.sum(dim=1)) * scores + (weights * smoothed[indices]).sum(dim=1)
+        smoothed = (1 - weights.sum(dim=1))[:, None] * scores + (weights[..., None] * smoothed[indices]).sum(dim=1)
     return smoothed

@@ -63,9 +63,10 @@ class SffdaForImageClassification(PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, StudentHead):
-            init.zeros_(module.linear.weight)  # Training resets it. Until then, equal runs must save equal weights.
+        if module is self.student_head.linear:
+            init.zeros_(module.weight)  # Training resets it. Until then, equal runs must save equal weights.
+        else:
+            super()._init_weights(module)
 
     @classmethod
     def from_backbone(

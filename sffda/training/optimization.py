@@ -1,9 +1,12 @@
 """Updating the weights, and saving all that a continued run needs."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +16,8 @@ from sffda.data.files import replacing
 from sffda.methods.base import Method
 from sffda.training.arguments import TrainingArguments
 from sffda.training.history import History
+
+log = logging.getLogger(__name__)
 
 
 class Optimization:
@@ -47,15 +52,26 @@ class Optimization:
             "optimizers": [part.state_dict() for part in (*self.optimizers, self.scaler)],
             "history": asdict(history),
         }
-        with replacing(path) as partial_file, partial_file.open("wb") as file:  # so that a full disk is an OSError
-            torch.save(state, file)
+        with replacing(path) as partial_file, partial_file.open("wb") as file:
+            try:
+                torch.save(state, file)
+            except RuntimeError as error:  # A full disk's own error lies behind torch's "unexpected pos".
+                raise error.__context__ or error from None
 
     def restore(self, path: Path) -> History:
         """Go back to the last `save`, if there was one."""
-        state = processes.by_main(lambda: path.exists() and torch.load(path, "cpu", weights_only=True))
+        state = processes.by_main(_saved_state, path)
         if not state:
             return History()
         self.method.load_state_dict(state["method"], strict=False)
         for part, saved in zip((*self.optimizers, self.scaler), state["optimizers"], strict=True):
             part.load_state_dict(saved)
         return History(**state["history"])
+
+
+def _saved_state(path: Path) -> dict[str, Any] | None:
+    try:
+        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
+    except (UnpicklingError, RuntimeError, EOFError):
+        log.warning("Starting afresh: the saved state of training cannot be read.")
+        return None
