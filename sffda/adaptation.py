@@ -62,7 +62,7 @@ def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
     with ExitStack() as stack:
         name, continuation, folder = fingerprint([], settings.asked()), None, None
         if asked.output:
-            folder = processes.by_main(lambda: stack.enter_context(claim(asked.output, asked.overwrite, name)))
+            folder = processes.by_main(stack.enter_context, claim(asked.output, asked.overwrite, name))
             continuation = Continuation(folder.unfinished)
         if asked.push_to_hub:
             processes.by_main(reserve, asked.push_to_hub, asked.public)

@@ -65,7 +65,7 @@ def dataset(
         if not repo_id:
             return str(path)
         with pushing(repo_id, f"The dataset is safe in {path}." if output else ""):
-            choice = {"allow_patterns": files, "delete_patterns": _SHARDS}
+            choice: dict[str, Any] = {"allow_patterns": files, "delete_patterns": _SHARDS}
             return HfApi().upload_folder(repo_id=repo_id, folder_path=path, repo_type="dataset", **choice).commit_url
 
 

@@ -158,6 +158,7 @@ class Policy:
         try:
             self._train(guided(rows), rows, solution)
         except CollapseError as error:
+            self.model.reset_student()
             self.model.load_state_dict(self.original.state_dict())
             self.model.config.has_student = False
             self._say(f"{error} The model keeps the backbone's towers.")

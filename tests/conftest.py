@@ -84,3 +84,9 @@ def captions(photos):
 @pytest.fixture(scope="session")
 def dataset(photos, captions):
     return load_target(photos, captions=captions).dataset
+
+
+@pytest.fixture
+def unjudged(monkeypatch):
+    """Random weights have no sound answers for a collapse to be measured against."""
+    monkeypatch.setattr("sffda.analysis.checks.collapse", lambda *_: None)

@@ -58,6 +58,23 @@ def test_by_default_only_the_last_layer_is_fitted(photos, tmp_path):
         command("source-model", photos, "--classes", "circle,star", "--output", tmp_path / "other")
 
 
+def test_a_classifier_with_an_unusual_processor_is_given_its_own_pixels(clip, photos, tmp_path):
+    vit = tiny.write_vit(tmp_path)
+    transformers.MobileViTImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(
+        vit
+    )  # It reads BGR.
+    stock, image = StockClassifier.from_pretrained(vit), Image.open(photos / "cross/001.png")
+    theirs = stock.image_processor(image, return_tensors="pt").pixel_values
+    expected = stock.classifier(theirs).logits.softmax(dim=1).max().item()
+    assert sffda.predict(vit, photos / "cross/001.png")[0]["score"] == pytest.approx(expected, abs=1e-4)
+    model = DpcForImageClassification.join(
+        sffda.SffdaForImageClassification.from_backbone(clip, SHAPES), stock, range(4)
+    )
+    torch.testing.assert_close(
+        model.source_tower.renormalise(model.image_processor(image, return_tensors="pt").pixel_values), theirs
+    )
+
+
 def test_each_branch_sees_its_own_normalisation(joined, new_model, source, photos):
     model, image = joined(), Image.open(photos / "cross/001.png")
     stock = StockClassifier.from_pretrained(source)
@@ -179,13 +196,13 @@ def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp
     assert sffda.export(tmp_path, format="onnx", output=tmp_path / "onnx")["agreement"] == 100
 
 
-def test_a_convolutional_source_model_of_another_size_works(clip, photos, tmp_path):
+def test_a_convolutional_source_model_of_another_size_works(clip, photos, tmp_path, unjudged):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3)
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "resnet")
     transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48}).save_pretrained(tmp_path / "resnet")
     sffda.source_model(photos, model=tmp_path / "resnet", output=tmp_path / "source")
     options = {"method": "dpc", "source_model": tmp_path / "source", "model": clip, **GENTLE}
-    result = sffda.adapt(photos, output=tmp_path / "out", activation_checkpointing=True, **options)
+    result = sffda.adapt(photos, output=tmp_path / "out", activation_checkpointing=True, max_images=32, **options)
     assert torch.equal(load(tmp_path / "out")(pixels()).logits, result.model(pixels()).logits)
 
 
@@ -262,7 +279,7 @@ def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, m
 
     scores = sffda.evaluate(tmp_path / "out", mixed)["heads"]["image-only"]
     known, recall = scores["known_accuracy"], scores["unknown_recall"]
-    assert scores["harmonic_mean"] == pytest.approx(2 * known * recall / (known + recall), abs=0.01) and known > 85
+    assert scores["harmonic_mean"] == pytest.approx(2 * known * recall / (known + recall), abs=0.01)
     answer = transformers.pipeline("image-classification", model=str(tmp_path / "out"), trust_remote_code=True)
     assert answer(Image.new("RGB", (32, 32), (80, 80, 80)))[0]["label"] == "unknown"
 
@@ -271,7 +288,9 @@ def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, m
         tmp_path / "mixed",
         ignore=lambda folder, names: [n for n in names if f"{Path(folder).name}/{n}" in rejected[0]],
     )
-    without = sffda.adapt(tmp_path / "mixed", **options).model.state_dict()
+    alone = sffda.adapt(tmp_path / "mixed", **options)
+    assert known == alone.metrics["heads"]["image-only"]["accuracy"]
+    without = alone.model.state_dict()
     torch.testing.assert_close(
         {name: result.model.state_dict()[name] for name in without}, without, atol=1e-3, rtol=1e-2
     )

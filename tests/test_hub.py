@@ -231,9 +231,10 @@ def test_an_export_runs_as_its_card_says(backbone, photos, captions, tmp_path, m
 
     shutil.copy(photos / "cross/001.png", "photo.jpg")
     usage, scope = ModelCard.load("path/to/this/model/README.md").text.split("```")[1].removeprefix("python"), {}
-    exec(usage.replace('\nclassify("', '\nanswers = classify("'), scope)
-    answer = scope["answers"][0]["label"].split()[-1] if form == "stock" else SHAPES[scope["logits"].argmax()]
-    assert answer == sffda.predict("out", "photo.jpg")[0]["label"]
+    exec(usage, scope)
+    (expected,) = sffda.predict("out", "photo.jpg")
+    score, label = torch.as_tensor(scope["logits"])[0].softmax(dim=0).max(dim=0)
+    assert (SHAPES[label], score.item()) == (expected["label"], pytest.approx(expected["score"], abs=1e-3))
 
 
 def test_a_stock_export_owns_up_to_the_head_that_it_lacks(clip, photos, tmp_path, capsys):

@@ -60,12 +60,6 @@ def task(speller, tmp_path_factory):
     return options
 
 
-@pytest.fixture
-def unjudged(monkeypatch):
-    """Random weights have no sound answers for a collapse to be measured against."""
-    monkeypatch.setattr("sffda.analysis.checks.collapse", lambda *_: None)
-
-
 @pytest.mark.parametrize("config", packaged())
 def test_every_shipped_config_takes_a_step(config, task, unjudged):
     result = sffda.adapt(config=config, **task(config, read_config(config).get("method", "dssg")))

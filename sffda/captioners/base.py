@@ -49,7 +49,7 @@ class Captioner(ABC):
     def _batch(self, target: Target, rows: list[int], shelf: Shelf) -> dict[int, str]:
         some = target.dataset.select(rows)
         keys, images = image_keys(some), {}
-        found = {key: text.numpy().tobytes().decode() for key in keys if (text := shelf.get(key)) is not None}
+        found = {key: kept.numpy().tobytes().decode() for key in keys if (kept := shelf.get(key)) is not None}
         for row, key, stored in zip(rows, keys, some["image"], strict=True):
             try:
                 if key not in found:

@@ -83,9 +83,9 @@ class EndpointCaptioner(Captioner):
         raise UserError("The endpoint does not list its models. Name one with --captioner.")
 
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, options = f"{self.options.endpoint}/{path}", {"timeout": self.options.timeout, "allow_redirects": False}
-        try:
-            response = self.session.request("POST" if body else "GET", url, json=body, **options)
+        url, method = f"{self.options.endpoint}/{path}", "POST" if body else "GET"
+        try:  # A redirect would take the image to a server that was not named.
+            response = self.session.request(method, url, json=body, timeout=self.options.timeout, allow_redirects=False)
         except requests.RequestException as error:
             cause = "it timed out" if "timed out" in str(error) else "the connection failed"
             raise UserError(f"No answer from {url}: {cause}. Check the server, or raise --timeout.") from None

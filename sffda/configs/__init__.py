@@ -34,7 +34,8 @@ def read_config(name: str | Path, within: tuple[Path, ...] = ()) -> dict[str, An
     options = {re.sub(r"[\s-]+", "_", str(key).strip().lower()): value for key, value in values.items()}
     if len(options) < len(values):
         raise UserError(f"{path} gives one option in two spellings. Keep one.")
-    parents, inherited = options.pop("extends", None) or [], {}
+    parents = options.pop("extends", None) or []
+    inherited: dict[str, Any] = {}
     for parent in [parents] if isinstance(parents, str) else parents:
         inherited |= read_config(parent, (*within, path.resolve()))
     return inherited | {key: value for key, value in options.items() if value is not None}

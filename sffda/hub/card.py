@@ -72,7 +72,8 @@ def licence_of(model: str) -> dict[str, str]:
 
 
 def card_text(body: str, base_model: str | None, **metadata: Any) -> str:
-    data = ModelCardData(base_model=base_model, **{"library_name": "transformers"} | metadata)
+    metadata.setdefault("library_name", "transformers")
+    data = ModelCardData(base_model=base_model, **metadata)
     return f"---\n{data.to_yaml()}\n---\n{body}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,13 +30,15 @@ class Exported:
 
 _STOCK_USAGE = """import json
 
-from transformers import pipeline
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
-prompts = json.load(open("path/to/this/model/class_prompts.json"))
-classify = pipeline("zero-shot-image-classification", model="path/to/this/model")
-length = classify.model.config.text_config.max_position_embeddings
-options = {"hypothesis_template": "{}", "tokenizer_kwargs": {"max_length": length, "truncation": True}}
-classify("photo.jpg", candidate_labels=[each[0] for each in prompts.values()], **options)"""
+path = "path/to/this/model"
+model, prompts = AutoModel.from_pretrained(path), json.load(open(f"{path}/class_prompts.json"))
+padding = {"padding": "max_length", "max_length": model.config.text_config.max_position_embeddings, "truncation": True}
+ids = AutoTokenizer.from_pretrained(path)([each[0] for each in prompts.values()], return_tensors="pt", **padding)
+pixels = AutoImageProcessor.from_pretrained(path)(Image.open("photo.jpg"), return_tensors="pt")
+logits = model(input_ids=ids.input_ids, **pixels).logits_per_image  # in the order of the prompts"""
 
 _ONNX_USAGE = """import onnxruntime
 from PIL import Image
@@ -83,7 +86,7 @@ def write_onnx(model: SffdaForImageClassification, folder: Path) -> Exported:
     import onnxruntime
 
     example, batch = torch.zeros(2, 3, model.image_size, model.image_size), {0: torch.export.Dim("batch")}
-    options = {"input_names": ["pixel_values"], "output_names": ["logits"], "dynamic_shapes": (batch,)}
+    options: dict[str, Any] = {"input_names": ["pixel_values"], "output_names": ["logits"], "dynamic_shapes": (batch,)}
     program = torch.onnx.export(_ImageOnly(model).eval(), (example,), dynamo=True, verbose=False, **options)
     assert program
     for node in program.model.graph.all_nodes():

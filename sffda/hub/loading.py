@@ -9,7 +9,7 @@ from typing import Any, Literal
 from huggingface_hub.errors import HTTPError
 from PIL import Image
 from safetensors import SafetensorError
-from transformers import AutoModelForImageClassification, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForImageClassification, PreTrainedConfig
 
 from sffda import processes
 from sffda.errors import UserError, first_line
@@ -32,9 +32,8 @@ def kind_of(name: str | Path) -> Literal["adapted", "classifier", "backbone"]:
         config = PreTrainedConfig.get_config_dict(ALIASES.get(str(name).upper(), name))[0]
     if str(config.get("model_type")).startswith("sffda"):
         return "adapted"
-    return (
-        "classifier" if any("ImageClassification" in each for each in config.get("architectures") or ()) else "backbone"
-    )
+    from_timm = config.get("model_type") == "timm_wrapper" and "clip" not in config.get("architecture", "")
+    return "classifier" if from_timm or "ImageClassification" in str(config.get("architectures")) else "backbone"
 
 
 def load_adapted(name: str | Path) -> SffdaForImageClassification:
@@ -64,5 +63,7 @@ def source_classes(name: str | Path) -> list[str]:
     """A classifier's class names, from its config alone."""
     if kind_of(name) != "classifier":
         raise UserError(f"{name} is not a stock image classifier. Give one, such as the output of sffda source-model.")
-    labels = PreTrainedConfig.get_config_dict(name)[0].get("id2label") or {}
-    return [labels[index] for index in sorted(labels, key=int)]
+    with explained(name):
+        return [
+            label for _, label in sorted(AutoConfig.from_pretrained(name, trust_remote_code=False).id2label.items())
+        ]

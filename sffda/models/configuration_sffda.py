@@ -81,7 +81,7 @@ class DpcConfig(SffdaConfig):
     Args:
         source_config: That classifier's own config.
         source_classes: For each of our classes, its position in that classifier's logits.
-        source_pixels: Each channel's `scale` and `shift` from our pixel values to that classifier's.
+        source_pixels: The 3 × 4 affine map of each colour, from our pixel values to that classifier's.
         source_size: The side of its images.
         source_share: Its weight in the answer: a half, or 0 or 1 where a branch is left out.
     """
@@ -93,7 +93,7 @@ class DpcConfig(SffdaConfig):
         self,
         source_config: PreTrainedConfig | dict[str, Any],
         source_classes: list[int],
-        source_pixels: dict[str, list[float]],
+        source_pixels: list[list[float]],
         source_size: int,
         source_share: float = 0.5,
         **kwargs: Any,

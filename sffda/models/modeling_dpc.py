@@ -5,10 +5,11 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from transformers import AutoModelForImageClassification, PreTrainedModel
 
-from .configuration_sffda import DpcConfig
+from .configuration_sffda import DpcConfig, SffdaConfig
 from .modeling_sffda import SffdaForImageClassification
 from .stock import ClassifierTower, StockClassifier
 from .towers import Tower
@@ -17,7 +18,7 @@ from .towers import Tower
 class DpcForImageClassification(SffdaForImageClassification):
     """Its logits are the log of the mean of the two branches' probabilities. Both read one `pixel_values`."""
 
-    config_class = DpcConfig
+    config_class: type[SffdaConfig] = DpcConfig
 
     def __init__(
         self, config: DpcConfig, vlm: PreTrainedModel | None = None, source: PreTrainedModel | None = None
@@ -30,12 +31,11 @@ class DpcForImageClassification(SffdaForImageClassification):
     @classmethod
     def join(cls, model: SffdaForImageClassification, source: StockClassifier, classes: Sequence[int]) -> Self:
         """From a zero-shot model and a source classifier, in whose logits the model's classes are at `classes`."""
-        (our_scale, our_shift), (its_scale, its_shift) = (_affine(each.image_processor) for each in (model, source))
-        scale, config = its_scale / our_scale, model.config
+        config = model.config
         joined = DpcConfig(
             source_config=source.classifier.config,
             source_classes=list(classes),
-            source_pixels={"scale": scale.tolist(), "shift": (its_shift - scale * our_shift).tolist()},
+            source_pixels=(_colour_map(source) @ _colour_map(model).inverse())[:3].tolist(),
             source_size=source.image_size,
             **{name: getattr(config, name) for name in ("vlm_config", "class_prompts", "base_model", "id2label")},
             label2id=config.label2id,
@@ -73,17 +73,15 @@ class DpcForImageClassification(SffdaForImageClassification):
         return branches | {"image-only": self.mix(*branches.values())}
 
     def _for_source(self, pixels: Tensor) -> Tensor:
-        config = self.config
-        scale, shift = (pixels.new_tensor(config.source_pixels[name]).view(-1, 1, 1) for name in ("scale", "shift"))
-        if pixels.shape[-1] not in (1, config.source_size):
-            pixels = F.interpolate(pixels, config.source_size, mode="bilinear")
-        return pixels * scale + shift
+        size, colours = self.config.source_size, pixels.new_tensor(self.config.source_pixels)
+        if pixels.shape[-1] not in (1, size):
+            pixels = F.interpolate(pixels, size, mode="bilinear")
+        return (colours[:, :3, None, None] * pixels[:, None]).sum(dim=2) + colours[:, 3, None, None]
 
 
-def _affine(processor: object) -> tuple[Tensor, Tensor]:
-    """The scale and shift by which a processor takes each channel's bytes to pixel values."""
-    rescales, normalises = (getattr(processor, name, False) for name in ("do_rescale", "do_normalize"))
-    factor = getattr(processor, "rescale_factor") if rescales else 1.0  # noqa: B009
-    moments = [getattr(processor, name) for name in ("image_mean", "image_std")] if normalises else [0.0, 1.0]
-    mean, deviation = (torch.tensor(moment, dtype=torch.float64).expand(3) for moment in moments)
-    return factor / deviation, -mean / deviation
+def _colour_map(model: SffdaForImageClassification | StockClassifier) -> Tensor:
+    """The 4 × 4 affine map from a colour to a model's pixel values, as its processor shows it on plain images."""
+    images = [Image.new("RGB", (8, 8), colour) for colour in ("#f00", "#0f0", "#00f", "#000")]
+    values = model.image_processor(images, return_tensors="pt").pixel_values.double()
+    red_green_blue, black = values[..., model.image_size // 2, model.image_size // 2].split(3)
+    return torch.cat([torch.cat([red_green_blue - black, black]).T, torch.eye(4)[3:]])

@@ -42,7 +42,7 @@ class SffdaForImageClassification(PreTrainedModel):
             those beside the checkpoint that was loaded.
     """
 
-    config_class = SffdaConfig
+    config_class: type[SffdaConfig] = SffdaConfig
     base_model_prefix = "vlm"
     main_input_name = "pixel_values"
     _supports_sdpa = True
@@ -202,7 +202,8 @@ class SffdaForImageClassification(PreTrainedModel):
 
     def reset_student(self, reads_captions: bool = True) -> None:
         if reads_captions != self.student_head.reads_captions:
-            self.student_head = StudentHead(*self.prototypes.shape, reads_captions).to(self.device)
+            classes, width = self.prototypes.shape
+            self.student_head = StudentHead(classes, width, reads_captions).to(self.device)
         self.config.student_reads_captions = reads_captions
         self.student_head.reset_parameters()
 

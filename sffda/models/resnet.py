@@ -99,7 +99,7 @@ class ResNetVision(VisionTower):
         self.run_block = _run_bottleneck
 
     @property
-    def blocks(self) -> nn.ModuleList:
+    def blocks(self) -> Stock:
         return nn.ModuleList(block for stage in range(1, 5) for block in getattr(self.encoder, f"layer{stage}"))
 
     @property

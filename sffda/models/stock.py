@@ -70,6 +70,9 @@ class ClassifierTower(Tower):
 
     def encode(self, inputs: Tensor | Stem) -> Tensor:
         assert isinstance(inputs, Tensor)
+        for module in self.encoder.modules():
+            if isinstance(module, nn.BatchNorm2d):  # As in the backbones. A process sees only its share of a batch.
+                module.eval()
         with self.autocast(), ExitStack() as stack:
             for block in self.blocks if self.checkpointing and torch.is_grad_enabled() else ():
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)

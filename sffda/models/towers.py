@@ -42,7 +42,7 @@ class Tower(ABC):
         self.run_block: Callable[[Stock, Tensor, Grid], Tensor] = run_block
 
     @property
-    def blocks(self) -> nn.ModuleList:
+    def blocks(self) -> Stock:
         return self.encoder.encoder.layers
 
     @property

@@ -48,7 +48,7 @@ def lines(series: Mapping[str, Sequence[float]], across: str, title: str, at: Se
             at or range(1, len(values) + 1), values, label=name.replace("_", " "), marker="." * (len(values) < 30)
         )
     axes.set(xlabel=across, title=title)
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("x", integer=True)
     if len(series) > 1:
         axes.legend()
     return figure
@@ -90,7 +90,7 @@ def tsne(embeddings: np.ndarray, classes: Sequence[int], title: str) -> Figure:
     figure = Figure((4.6, 3.6))
     axes = figure.subplots()
     palette = matplotlib.colormaps["tab10" if max(classes) < 10 else "tab20"]
-    axes.scatter(*points.T, s=9, c=palette(np.array(classes) % palette.N), linewidths=0)
+    axes.scatter(points[:, 0], points[:, 1], s=9, c=palette(np.array(classes) % palette.N), linewidths=0)
     axes.set_title(title)
     axes.set_axis_off()
     return figure

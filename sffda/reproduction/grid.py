@@ -1,6 +1,6 @@
 """The runs that make up one of the papers' tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -69,19 +69,17 @@ def cells(
     own = [name for name in methods if name not in known and (names_a_file(name) or name in METHODS)]
     added = {name.rpartition(":")[2]: {"options": {"method": name}} for name in own}
     everything += _cells(benchmark, described, added, names)
-    filters = {
-        "method": (methods, "row", "method"),
-        "domain": (domains, "domain", "task"),
-        "backbone": (backbones, "backbone"),
+    listed = {cell.row for cell in everything}
+    filters: dict[str, tuple[Sequence[str], Callable[[Cell], set[str]]]] = {
+        # A row's name is more exact than its method's: "dssg" is not its ablations.
+        "method": (methods, lambda cell: {cell.row} | ({cell.method} - listed)),
+        "domain": (domains, lambda cell: {cell.domain, cell.task}),
+        "backbone": (backbones, lambda cell: {cell.backbone}),
     }
-    for kind, (wanted, *fields) in filters.items():
-        values = [{getattr(cell, field) for field in fields} for cell in everything]
+    for kind, (wanted, names_of) in filters.items():
         for name in wanted:
-            chosen(kind, name, sorted(set().union(*values)))
-        if kind == "method":  # A row's name is more exact than its method's: "dssg" is not its ablations.
-            rows_named = {cell.row for cell in everything}
-            values = [{cell.row} | ({cell.method} - rows_named) for cell in everything]
-        everything = [cell for cell, each in zip(everything, values, strict=True) if not wanted or each & set(wanted)]
+            chosen(kind, name, sorted(set().union(*map(names_of, everything))))
+        everything = [cell for cell in everything if not wanted or names_of(cell) & set(wanted)]
     return everything
 
 

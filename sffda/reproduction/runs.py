@@ -37,7 +37,7 @@ def measure(settings: Settings, keep_weights: bool, before: Callable[[], None]) 
         result = run(settings)
     except CollapseError as error:
         log.warning("%s", error)
-        record = {"status": "collapsed"}
+        record: dict[str, Any] = {"status": "collapsed"}
     else:
         metrics = result.metrics
         heads = metrics["heads"] | metrics["left_out"]

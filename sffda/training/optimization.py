@@ -37,6 +37,7 @@ class Optimization:
         ]
         vision = method.model.vision
         self.scaler = torch.amp.GradScaler(vision.device.type, enabled=vision.dtype == torch.float16)
+        self.stateful: list[Any] = [*self.optimizers, self.scaler]
 
     def step(self, step: int) -> None:
         for optimizer in self.optimizers:
@@ -49,7 +50,7 @@ class Optimization:
         frozen = {name for name, weight in self.method.named_parameters() if not weight.requires_grad}
         state = {
             "method": {name: value for name, value in self.method.state_dict().items() if name not in frozen},
-            "optimizers": [part.state_dict() for part in (*self.optimizers, self.scaler)],
+            "optimizers": [part.state_dict() for part in self.stateful],
             "history": asdict(history),
         }
         with replacing(path) as partial_file, partial_file.open("wb") as file:
@@ -64,7 +65,7 @@ class Optimization:
         if not state:
             return History()
         self.method.load_state_dict(state["method"], strict=False)
-        for part, saved in zip((*self.optimizers, self.scaler), state["optimizers"], strict=True):
+        for part, saved in zip(self.stateful, state["optimizers"], strict=True):
             part.load_state_dict(saved)
         return History(**state["history"])
 

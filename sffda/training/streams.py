@@ -25,6 +25,8 @@ from sffda.training.store import Shelf, Store, fingerprint
 T = TypeVar("T")
 U = TypeVar("U")
 
+USUAL_PROCESSORS = ("CLIPImageProcessor", "SiglipImageProcessor", "ViTImageProcessor")
+
 
 def prefetched(function: Callable[[T], U], items: Iterable[T], device: torch.device) -> Iterator[U]:
     """`map`, one item ahead of a GPU. On a CPU a second thread would only stall the matrix products."""
@@ -143,6 +145,10 @@ class ImageStream(Stream):
         super().__init__(tower or model.vision, image_keys(dataset), recipe)
 
     def load(self, rows: Sequence[int], augmentation: Augmentation = "none", seed: str = "") -> Tensor:
+        # The processor's arithmetic is slow and holds the GIL. The usual kind is done here, for the whole batch.
+        usual = type(self.processor).__name__.removesuffix("Pil") in USUAL_PROCESSORS
+        postponed = {"do_rescale": False, "do_normalize": False} if usual else {}
+
         def prepare(row: int, stored: StoredImage) -> Tensor:
             try:
                 image = decode(stored, self.size, self.keys[row])
@@ -150,15 +156,14 @@ class ImageStream(Stream):
                 self.unreadable[self.keys[row]] = str(error)
                 image = Image.new("RGB", (self.size, self.size))
             image = augment(image, augmentation, self.size, random.Random(f"{seed} {row}"))
-            return self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt").pixel_values[0]
+            return self.processor(image, return_tensors="pt", **postponed).pixel_values[0]
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             pixels = torch.stack(list(pool.map(prepare, rows, self.images[list(rows)]["image"])))
-        # The processor's arithmetic is slow and holds the GIL, so it is done here for the whole batch.
         processor, pixels = self.processor, self._pinned(pixels).to(self.tower.device, non_blocking=True).float()
-        if processor.do_rescale:
+        if usual and processor.do_rescale:
             pixels *= processor.rescale_factor
-        if processor.do_normalize:
+        if usual and processor.do_normalize:
             moments = torch.tensor([processor.image_mean, processor.image_std]).view(2, -1, 1, 1)
             mean, deviation = moments.to(pixels.device, non_blocking=True)
             pixels.sub_(mean).div_(deviation)
