@@ -111,9 +111,7 @@ def full():
 
 def lora():
     """DSSG-PAC with adapters in place of the tail."""
-    header(
-        "set", "zero-shot", "student", "image-only, after reloading", "largest change of a logit on reloading", "time"
-    )
+    header("set", "zero-shot", "student", "image-only, after reloading", "largest change of a logit on reloading")
     with tempfile.TemporaryDirectory() as out:
         options = {"captions": captions("trashnet"), "method": "dssg-pac", "train": "lora", "output": out}
         result, pixels = sffda.adapt(ROOT / "trashnet", **options), torch.randn(8, 3, 224, 224)
@@ -122,7 +120,7 @@ def lora():
             change = (loaded(pixels).logits - result.model(pixels).logits).abs().max()
         heads = result.metrics["heads"] | sffda.evaluate(out, ROOT / "trashnet")["heads"]
     scores = (heads[name]["accuracy"] for name in ("zero-shot", "student", "image-only"))
-    row("trashnet", *scores, f"{change:g}", f"{result.metrics['seconds']:.0f} s")
+    row("trashnet", *scores, f"{change:g}")
 
 
 def variants():

@@ -1,4 +1,4 @@
-"""Captioning speed and quality: python -m benchmarks.captioning DATA [PART ...]. DATA is as for accuracy.py."""
+"""Captioning speed and quality: python -m benchmarks.captioning DATA. DATA is as for accuracy.py."""
 
 import argparse
 import os
@@ -16,8 +16,6 @@ from benchmarks import accuracy
 from benchmarks.accuracy import header, row
 from sffda.captioners.options import DEFAULT_CAPTIONER, CaptionOptions
 from sffda.cli.process import prepare_process
-from sffda.data.classes import read_classes
-from sffda.data.sources import load_target
 from sffda.training.hardware import DTYPES, choose_precision
 
 
@@ -53,34 +51,9 @@ def trashnet():
             row(name, default.final, heads["student"]["accuracy"], heads["image-only"]["accuracy"])
 
 
-def prompts():
-    """The paper's prompt against one built from the template and the class names, on every sixth image."""
-    header("set", "prompt", "captions that name the right class", "the default's accuracy", "captions used")
-    for name in accuracy.SETS[:3]:
-        task, folder = accuracy.prompts(accuracy.ROOT, name), accuracy.ROOT / name
-        words = ", ".join(wordings[0] for wordings in read_classes(task["classes"]).wordings.values())
-        blank = task.get("template", "an image of a {}").format("___").rstrip(".")
-        questions = {
-            "paper": CaptionOptions().prompt,
-            "task": f"This is {blank}, where the blank is one of: {words}. Which is it?",
-        }
-        with tempfile.NamedTemporaryFile("w", suffix=".txt") as listing:
-            print(*load_target(folder).file_names[::6], sep="\n", file=listing, flush=True)
-            for kind, prompt in questions.items():
-                run = accuracy.adapt(
-                    name, listing.name, root=folder, captioner="default", prompt=prompt, **accuracy.BRIEF
-                )
-                used = "yes" if run.metrics["losses"] else "no"
-                row(name, kind, run.metrics["caption_proxies"]["implicit_matching"], run.final, used)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (trashnet, prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    arguments = parser.parse_args()
-    accuracy.ROOT, accuracy.CARDS = arguments.root, None
+    accuracy.ROOT, accuracy.CARDS = parser.parse_args().root, None
     prepare_process()
-    for part in arguments.parts:
-        parts[part]()
+    trashnet()

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import random
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,28 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import torch
 
 from sffda import policy, processes
 from sffda.analysis.predictions import baseline_heads
 from sffda.captioning import captioned
 from sffda.continuation import Continuation
-from sffda.data import demo
-from sffda.data.classes import choose_classes, class_finder, match_classes
-from sffda.data.priors import read_prior
 from sffda.data.sources import Data
 from sffda.data.target import Target, image_keys
 from sffda.errors import UserError, examples
 from sffda.hub.access import push, pushing, reserve
 from sffda.hub.folder import claim
-from sffda.hub.loading import load_backbone, load_classifier, source_classes
 from sffda.judging import judged
-from sffda.models import DpcForImageClassification, SffdaForImageClassification
-from sffda.models.prompts import UNKNOWN
+from sffda.models import SffdaForImageClassification
 from sffda.prediction import Classified, classify
 from sffda.result import Result
 from sffda.runs import asked_target
-from sffda.settings import IN_MEMORY, Configs, RunOptions, Settings
+from sffda.settings import IN_MEMORY, Configs, Settings
+from sffda.task import Task
 from sffda.training.encoding import embed_images, require_readable
 from sffda.training.estimate import estimate
 from sffda.training.freezing import split_towers
@@ -58,7 +52,8 @@ def adapt(data: Data | None = None, *, config: Configs = None, **options: Any) -
 def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
     asked, start = settings.run, time.perf_counter()
     target = asked_target(asked, dataset)
-    _task(settings, target)  # so that a mistake is reported before any file is opened
+    Task.of(settings, target)  # These two report a mistake before any image is opened.
+    tracker_names(settings.training)
     with ExitStack() as stack:
         name, continuation, folder = fingerprint([], settings.asked()), None, None
         if asked.output:
@@ -77,61 +72,32 @@ def run(settings: Settings, dataset: datasets.Dataset | None = None) -> Result:
     return replace(result, url=processes.by_main(_push, result, settings)) if asked.push_to_hub else result
 
 
-def _task(settings: Settings, target: Target) -> tuple[list[str], list[list[str]], torch.Tensor | None, bool]:
-    """The class names, their prompts and their shares, and whether the run may train."""
-    asked = settings.run
-    found = _source_names(asked, target) if asked.source_model else target.class_names
-    classes = choose_classes(asked.classes, found)
-    if asked.source_model:
-        match_classes(classes.names, source_classes(asked.source_model))
-    if asked.unknown and class_finder(classes.names)(UNKNOWN) is not None:
-        raise UserError(f"With --unknown, no class may be named {UNKNOWN!r}. Give the others with --classes.")
-    prompts = classes.prompts(asked.template or (demo.TEMPLATE if asked.data is None else None))
-    shares = None if asked.class_prior is None else torch.tensor(read_prior(asked.class_prior, classes.names))
-    tracker_names(settings.training)
-    captions = len(target) if asked.makes_captions else sum(map(bool, target.captions))
-    return classes.names, prompts, shares, policy.may_train(settings, captions)
-
-
-def _source_names(asked: RunOptions, target: Target) -> list[str]:
-    """The source model's classes, unless the data names one that it lacks, which is then reported."""
-    names = source_classes(str(asked.source_model))
-    strangers = None in map(class_finder(names), target.class_names)
-    return target.class_names if strangers and not asked.unknown else names
-
-
 def _adapt(settings: Settings, target: Target, continuation: Continuation | None) -> Result:
-    asked = settings.run
-    names, prompts, shares, trains = _task(settings, target)
-    if asked.data is None:
-        log.info("No DATA was given, so this is the demo: handwritten digits with model-generated captions.")
-    labelled = sum(label is not None for label in target.labels(names))
-    message = "%d images, %d classes. %d images have a caption, and %d a label, which only the final scores use."
-    log.info(message, len(target), len(names), sum(map(bool, target.captions)), labelled)
-    if not trains and (unused := settings.training_options()):
-        log.warning("This run trains nothing, so it does not use %s. Training needs --captions.", examples(unused))
-    model = load_backbone(asked.model, names, prompts, stretch=asked.resize == "stretch")
-    policy.check_classes(model)
-    if asked.source_model:
-        source = load_classifier(asked.source_model)
-        model = DpcForImageClassification.join(model, source, match_classes(names, source.class_names))
-
-    everything = range(len(target))
-    sample = random.Random(settings.training.seed).sample(everything, min(asked.max_images or len(target), len(target)))
-    sample.sort()
+    asked, task = settings.run, Task.of(settings, target)
+    _announce(settings, target, task)
+    model, sample = task.load_model(asked), target.sample(asked.max_images, settings.training.seed)
     if asked.makes_captions and policy.reads_captions(settings):
         target = captioned(target, sample, asked, settings.training.precision)
-    elif asked.makes_captions:
-        log.warning("The method %s reads no captions, so none are made.", settings.method_name)
     resume = None
-    if continuation and trains:
-        inputs = image_keys(target.dataset), target.captions, prompts, shares is None or shares.tolist()
-        code = Path(asked.method.rpartition(":")[0])
+    if continuation and task.trains:
         weights = fingerprint(module for tower in model.towers for module in tower.modules)
-        resume = continuation.training_state(inputs, weights, code.is_file() and code.read_bytes())
+        inputs = image_keys(target.dataset), target.captions, task.prompts, task.shares is None or task.shares.tolist()
+        resume = continuation.training_state(inputs, weights, settings.method_code)
     with placed(model, settings.training.precision) as precision:
-        outcome, classified = _fit(model, target, sample, settings, shares, trains, resume)
+        outcome, classified = _fit(model, target, sample, settings, task, resume)
     return judged(model, target, set(sample), settings, outcome, classified, precision)
+
+
+def _announce(settings: Settings, target: Target, task: Task) -> None:
+    if settings.run.data is None:
+        log.info("No DATA was given, so this is the demo: handwritten digits with model-generated captions.")
+    labelled = sum(label is not None for label in target.labels(task.names))
+    message = "%d images, %d classes. %d images have a caption, and %d a label, which only the final scores use."
+    log.info(message, len(target), len(task.names), sum(map(bool, target.captions)), labelled)
+    if not task.trains and (unused := settings.training_options()):
+        log.warning("This run trains nothing, so it does not use %s. Training needs --captions.", examples(unused))
+    if settings.run.makes_captions and not policy.reads_captions(settings):
+        log.warning("The method %s reads no captions, so none are made.", settings.method_name)
 
 
 def _fit(
@@ -139,12 +105,11 @@ def _fit(
     target: Target,
     sample: list[int],
     settings: Settings,
-    shares: torch.Tensor | None,
-    trains: bool,
+    task: Task,
     resume: Path | None,
 ) -> tuple[policy.Outcome, Classified]:
     others = sorted(set(range(len(target))) - set(sample))
-    args = settings.training.resolved() if trains else None
+    args = settings.training.resolved() if task.trains else None
     if args:
         split_towers(model, args)
     captions = [text for row in sample if args and policy.reads_captions(settings) and (text := target.captions[row])]
@@ -154,9 +119,9 @@ def _fit(
 
     rows, images, skipped = embed_images(model, target, sample)
     require_readable(rows, skipped)
-    shared = [model.tokenizer, model.image_processor, *([] if trains else [model.vlm])]
+    shared = [model.tokenizer, model.image_processor, *([] if task.trains else [model.vlm])]
     original = copy.deepcopy(model, memo={id(part): part for part in shared}) if others or not settings.entry else model
-    outcome = policy.Policy(model, original, target.dataset.select(rows), images, settings, shares, resume).fit()
+    outcome = policy.Policy(model, original, target.dataset.select(rows), images, settings, task.shares, resume).fit()
 
     parts = [Classified(rows, outcome.heads, skipped)]
     for start in range(0, len(others), CHUNK):

@@ -1,7 +1,6 @@
 """`sffda.export`: a model for those who run no remote code, and how far it agrees with `predict`."""
 
 import logging
-import random
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +88,7 @@ def _own_images(model: str | Path) -> Target | None:
 
 
 def _agreement(model: SffdaForImageClassification, logits: Logits, target: Target) -> dict[str, Any]:
-    target = target.select(sorted(random.Random(0).sample(range(len(target)), min(len(target), CHECKED_IMAGES))))
+    target = target.select(target.sample(CHECKED_IMAGES))
     ours = classify_all(model, target.with_captions([None] * len(target)))
     stream = ImageStream(model, target.dataset)
     batches = (stream.load(ours.rows[start : start + 16]).cpu() for start in range(0, len(ours.rows), 16))

@@ -96,3 +96,8 @@ def diversity_loss(logits: Tensor) -> Tensor:
     """KL from the mean prediction over [B, K] logits to the uniform one (DPC's Eq. 8)."""
     mean = logits.log_softmax(dim=1).logsumexp(dim=0, keepdim=True)  # up to a constant, which `divergence` removes
     return divergence(mean, torch.zeros_like(mean))[0]
+
+
+def effective_classes(shares: Tensor) -> float:
+    """How many classes of equal size would have the entropy of these [K] shares."""
+    return float(torch.special.entr(shares).sum().exp())

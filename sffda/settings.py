@@ -146,6 +146,13 @@ class Settings:
         """Without the path of a researcher's file."""
         return self.run.method.rpartition(":")[2]
 
+    @property
+    def method_code(self) -> bytes:
+        """The content of a researcher's file. Other content makes it another run."""
+        return (
+            Path(self.run.method.rpartition(":")[0]).expanduser().read_bytes() if names_a_file(self.run.method) else b""
+        )
+
     def training_options(self) -> list[str]:
         """The names of the settings that only training uses and that are not at their defaults."""
         training = self.training.model_dump(exclude_defaults=True, exclude={"seed", "precision"})

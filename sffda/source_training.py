@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sffda import processes
@@ -18,7 +19,7 @@ from sffda.hub.card import card_text, licence_of, listed, named
 from sffda.hub.folder import claim
 from sffda.hub.loading import load_classifier
 from sffda.methods.linear_head import fit_probe
-from sffda.methods.supervised import Supervised
+from sffda.methods.supervised import SMOOTHING, Supervised
 from sffda.models import StockClassifier
 from sffda.settings import DEFAULT_SOURCE_BACKBONE
 from sffda.training.arguments import TrainingArguments
@@ -100,7 +101,8 @@ def _fit_last_layer(model: StockClassifier, target: Target, args: TrainingArgume
     target = target.select(rows)
     _require_every_class(target, model.class_names)
     truth = torch.tensor(target.labels(model.class_names))
-    weight, bias = processes.by_main(fit_probe, features, torch.eye(last.out_features)[truth])
+    beliefs = (1 - SMOOTHING) * F.one_hot(truth) + SMOOTHING / last.out_features
+    weight, bias = processes.by_main(fit_probe, features, beliefs)
     last.load_state_dict({"weight": weight, "bias": bias})
     log.info("Fitted the last layer to %d images of %d classes.", len(truth), len(weight))
     return target, truth

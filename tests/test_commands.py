@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 
 import sffda
-from sffda import adaptation
+from sffda import task
 from sffda.data.files import read_csv
 from sffda.hub.folder import claim
 from sffda.result import Result
@@ -94,6 +94,10 @@ OPTIONS = {
     "augmentation": "flip",
     "precision": "bf16",
     "seed": 1,
+    "gradient_accumulation_steps": 2,
+    "anchor_stream": False,
+    "caption_stream": False,
+    "distillation_teacher": "static",
     "calibration_interval": 2,
     "contrastive_weight": 1,
     "self_training_weight": 1,
@@ -104,10 +108,19 @@ OPTIONS = {
 
 
 def test_every_option_has_an_effect(clip, photos, captions):
-    common = {"model": clip, "captions": captions, "method": "dssg-pac", "epochs": 3, "head_epochs": 1}
+    common = {
+        "model": clip,
+        "captions": captions,
+        "method": "dssg-pac",
+        "epochs": 3,
+        "head_epochs": 1,
+        "batch_size": 16,
+    }
     plain = sffda.adapt(photos, **common).model
     changed = {name: sffda.adapt(photos, **common | {name: value}).model for name, value in OPTIONS.items()}
     assert [name for name, model in changed.items() if same_weights(plain, model)] == []
+    for name, context in {"lora_rank": {"train": "lora"}, "context_tokens": {"method": "dssg-pl"}}.items():
+        assert not same_weights(*(sffda.adapt(photos, **common | context | {name: value}).model for value in (1, 2)))
 
 
 def test_zero_shot_changes_nothing(backbone, new_model, photos):
@@ -119,8 +132,8 @@ def test_zero_shot_changes_nothing(backbone, new_model, photos):
 def test_without_data_the_demo_runs(clip, caplog):
     classes = {str(digit): f"{'red ' * (digit // 4)}{SHAPES[digit % 4]}" for digit in range(10)}
     with pytest.MonkeyPatch.context() as patch, caplog.at_level("INFO", "sffda"):
-        patch.setattr(adaptation.demo, "TEMPLATE", "a {}")
-        patch.setattr(adaptation, "choose_classes", lambda *_: sffda.data.classes.read_classes(classes))
+        patch.setattr(task.demo, "TEMPLATE", "a {}")
+        patch.setattr(task, "choose_classes", lambda *_: sffda.data.classes.read_classes(classes))
         result = sffda.adapt(model=clip, epochs=1)
     assert "this is the demo" in caplog.text
     assert result.run["decided"]["method"] == "dssg-pac"
@@ -185,7 +198,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("line", MISTAKES)
 def test_a_mistake_is_one_line_before_any_download(line, photos, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(adaptation, "load_backbone", None)
+    monkeypatch.setattr(task, "load_backbone", None)
     monkeypatch.chdir(tmp_path)
     Path("empty").mkdir()
     Path("stray.json").write_text('{"other/1.jpg": "a dog"}')
@@ -251,3 +264,12 @@ def test_images_of_odd_shapes_and_modes_are_predicted(backbone, tmp_path):
         Image.new(mode, size, "white").save(tmp_path / f"{index}.png")
     rows = sffda.predict(backbone, tmp_path, classes=SHAPES)
     assert len(rows) == 4 and len({(row["label"], row["score"]) for row in rows}) == 1
+
+
+def test_stretching_replaces_the_crop_and_is_saved(clip, tmp_path):
+    image = Image.new("RGB", (96, 32), "white")
+    image.paste("black", (0, 0, 30, 32))  # outside the middle square
+    image.save(tmp_path / "wide.png")
+    for resize, sees_it in (("backbone", False), ("stretch", True)):
+        sffda.adapt(tmp_path / "wide.png", model=clip, classes=SHAPES, resize=resize, output=tmp_path / resize)
+        assert (load(tmp_path / resize).image_processor(image).pixel_values[0].min() < 0) == sees_it

@@ -294,3 +294,14 @@ def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, m
     torch.testing.assert_close(
         {name: result.model.state_dict()[name] for name in without}, without, atol=1e-3, rtol=1e-2
     )
+
+
+def test_every_option_of_dpc_has_an_effect(joined, dataset):
+    def trained(**options):
+        trainer(model := joined(), dataset, DPC(**options), head_learning_rate=1e-3).train()
+        return model
+
+    changes = {"branches": "source", "vision_language_weight": 0.1, "diversity_weight": 0, "trust_threshold": 1}
+    plain, changes = trained(), changes | {"mask_share": 0.5, "context_tokens": 2}
+    assert changes.keys() == DPC.Config.model_fields.keys()
+    assert [name for name, value in changes.items() if same_weights(plain, trained(**{name: value}))] == []

@@ -11,7 +11,7 @@ from huggingface_hub import DatasetCard, ModelCard
 from PIL import Image
 
 import sffda
-from sffda import adaptation
+from sffda import task
 from sffda.data.sources import load_target
 from tests import servers, shapes
 from tests.helpers import column, command, load, pixels, run, same_weights
@@ -141,7 +141,7 @@ def test_each_failed_push_is_one_line_and_loses_nothing(hub, clip, photos, tmp_p
 
 
 def test_a_missing_token_is_reported_before_any_work(photos, monkeypatch):
-    monkeypatch.setattr(adaptation, "load_backbone", None)
+    monkeypatch.setattr(task, "load_backbone", None)
     with pytest.raises(sffda.UserError, match=r"no Hub token\. Run `hf auth login`"):
         sffda.adapt(photos, push_to_hub="me/shapes")
 

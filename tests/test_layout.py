@@ -20,6 +20,7 @@ LAYERS = [
     {"policy"},
     {
         "runs",
+        "task",
         "captioning",
         "prediction",
         "evaluation",

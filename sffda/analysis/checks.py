@@ -1,8 +1,9 @@
 """Checks that need no labels: of class names, of captions and of a trained model."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from sffda.losses import effective_classes
 
 SAME_COSINE = 0.9999
 SIMILAR_COSINE = 0.99
@@ -56,4 +57,4 @@ def collapse(logits: Tensor, references: list[Tensor]) -> str | None:
 
 
 def _classes_in_use(labels: Tensor) -> float:
-    return float(torch.special.entr(F.normalize(labels.bincount().float(), p=1, dim=0)).sum().exp())
+    return effective_classes(labels.bincount() / len(labels))

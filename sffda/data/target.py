@@ -1,5 +1,6 @@
 """The user's images, with what is known about them."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -80,6 +81,10 @@ class Target:
         """A hash of the images' names and content."""
         files = sorted(zip(self.file_names, image_keys(self.dataset), strict=True))
         return xxhash.xxh3_128_hexdigest(repr(files).encode())
+
+    def sample(self, limit: int | None, seed: int = 0) -> list[int]:
+        """At most `limit` rows, chosen at random, in order."""
+        return sorted(random.Random(seed).sample(range(len(self)), min(limit or len(self), len(self))))
 
     def select(self, rows: Sequence[int]) -> Self:
         return replace(self, dataset=self.dataset.select(rows), clues=[self.clues[row] for row in rows])

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from huggingface_hub.errors import HTTPError
 from transformers.utils import cached_file
+from yaml import YAMLError
 
 from sffda.models import SffdaConfig
 from sffda.models.publishing import PLACEHOLDER, without_locations
@@ -65,7 +67,7 @@ def licence_of(model: str) -> dict[str, str]:
     """The licence fields of a model's own card. Without a card, or without the network, there are none."""
     try:
         data = ModelCard.load(cached_file(model, "README.md"), ignore_metadata_errors=True).data
-    except (OSError, ValueError):
+    except (OSError, ValueError, HTTPError, YAMLError):
         return {}
     names = "license", "license_name", "license_link"
     return {name: value for name in names if isinstance(value := data.get(name), str)}

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sffda.losses import effective_classes
 from sffda.methods.neighbours import group_duplicates, group_means, nearest
 
 DUPLICATE_COSINE = 0.95  # between centred embeddings
@@ -136,7 +137,7 @@ def _evenness(logits: Tensor, masses: Tensor) -> float:
 
 
 def _effective_classes(logits: Tensor, masses: Tensor) -> float:
-    return float(torch.special.entr(masses @ logits.softmax(dim=1) / len(masses)).sum().exp())
+    return effective_classes(masses @ logits.softmax(dim=1) / len(masses))
 
 
 def _debiased(teacher: Tensor, beliefs: Tensor) -> Tensor:

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from sffda.methods.base import Batch, Method
 
+SMOOTHING = 0.1  # as in SHOT. A source model that is too sure of itself outvotes the other branch on the target.
+
 
 class Supervised(Method):
-    """Cross-entropy against the [N] `labels` of the training set's rows, smoothed as in SHOT's source training."""
+    """Cross-entropy against the [N] `labels` of the training set's rows, smoothed."""
 
     needs_captions = False
 
@@ -17,7 +19,7 @@ class Supervised(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = batch.gather(self.model.vision.encode(batch.images))
-        return {"cross_entropy": F.cross_entropy(logits, self.labels[batch.rows], label_smoothing=0.1)}
+        return {"cross_entropy": F.cross_entropy(logits, self.labels[batch.rows], label_smoothing=SMOOTHING)}
 
     def finalize(self) -> None:
         pass

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -75,10 +74,8 @@ def _analyses(model: SffdaForImageClassification, answers: sections.Answers, ask
     prompts = model.config.class_prompts
     backbone = load_backbone(asked["model"], model.class_names[: len(prompts)], prompts)
     backbone.image_processor = model.image_processor
-    everything = range(len(answers.rows))
-    sample = sorted(random.Random(0).sample(everything, min(len(everything), SAMPLE)))
     with placed(backbone), placed(model), Store().trimmed():
-        comparison = sections.Comparison(backbone, model, answers, sample)
+        comparison = sections.Comparison(backbone, model, answers, answers.target.sample(SAMPLE))
         worst, similarities = comparison.captions()
         masked = len(model.image_towers) > 1 and asked.get("mask_share")
         return {

@@ -103,8 +103,7 @@ def _settings(
         options["source_model"] = output / "source-models" / f"{cell.source}-{seed}-{fingerprint([], source)[:8]}"
     settings = Settings.gather(options, cell.configs)
     inputs = sorted(settings.asked().items()), domain.target.file_names, domain.target.captions
-    code = Path(cell.method.rpartition(":")[0])
-    digest = fingerprint([], inputs, code.is_file() and code.read_bytes())[:8]
+    digest = fingerprint([], inputs, settings.method_code)[:8]
     folder = output / "runs" / f"{cell.task}-{cell.backbone}-{settings.method_name}-{seed}-{digest}"
     return replace(settings, run=settings.run.model_copy(update={"output": folder}))
 

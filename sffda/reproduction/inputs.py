@@ -1,6 +1,5 @@
 """Finding a benchmark's images and captions, and checking them against the paper."""
 
-import random
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -88,7 +87,7 @@ def check(
 
     classes = read_classes(asked.classes or target.class_names)
     model = load_backbone(asked.model, classes.names, classes.prompts(asked.template), asked.resize == "stretch")
-    some = target.select(sorted(random.Random(0).sample(range(len(target)), min(len(target), CHECKED_IMAGES))))
+    some = target.select(target.sample(CHECKED_IMAGES))
     result = classify_all(model, some, settings.training.precision)
     accuracy = score(result.final, some.select(result.rows).labels(classes.names), classes.names).get(metric)
     if accuracy is None:
