@@ -39,7 +39,9 @@ def write_captioner(folder):
         text_config=TOWER | spread | {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": 1},
         **spread,
     )
-    images = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": SIZE})
+    images = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 2 * SIZE}, max_image_size={"longest_edge": SIZE}
+    )
     transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_CHAT).save_pretrained(folder)
     transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
     return folder
