@@ -46,13 +46,11 @@ With sffda installed, `sffda predict MODEL FOLDER` classifies a folder and runs 
 
 ## Repeat the run
 
-With your copies of the inputs in place of the capitals:
-
 ```
 {command}
 ```
 
-The run used {versions}, on {device} in {precision}.
+Words in capitals stand for your copies of the inputs. The run used {versions}, on {device} in {precision}.
 """
 _REJECTS = 'It answers "unknown" for images like those that it set aside. Other strange images may get a class.'
 _UNUSED_IN_A_REPEAT = ("output", "logging_dir")
@@ -60,7 +58,7 @@ _UNUSED_IN_A_REPEAT = ("output", "logging_dir")
 
 def plain(text: str) -> str:
     """The user's text, with nothing left that Markdown or HTML would act on. Inside a word, _ + and - are inert."""
-    return re.sub(r"[^\w ,'+-]|(?<![^\W_])[_+-]", lambda match: f"&#{ord(match[0])};", text)
+    return re.sub(r"[^\w ,'.+-]|(?<!\d)\.|\.(?!\d)|(?<![^\W_])[_+-]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def licence_of(model: str) -> dict[str, str]:

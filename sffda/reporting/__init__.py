@@ -20,6 +20,8 @@ from sffda.hub.loading import load_adapted, load_backbone
 from sffda.models import SffdaForImageClassification
 from sffda.reporting import sections
 from sffda.runs import run_target
+from sffda.training.arguments import TrainingArguments
+from sffda.training.freezing import split_towers
 from sffda.training.hardware import placed
 from sffda.training.store import Store
 
@@ -51,7 +53,7 @@ def report(run: str | Path, data: Data | None = None, *, output: str | Path | No
         "changed": answers.cards(answers.changed()),
         "uncertain": answers.cards(answers.least_certain()),
     }
-    page |= _analyses(model, answers, record["asked"])
+    page |= _analyses(model, answers, record)
     template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, template.render(page))
@@ -70,11 +72,13 @@ def _answers(folder: Path, target: Target, model: SffdaForImageClassification, d
 
 
 @torch.no_grad()
-def _analyses(model: SffdaForImageClassification, answers: sections.Answers, asked: dict[str, Any]) -> dict[str, Any]:
-    prompts = model.config.class_prompts
+def _analyses(model: SffdaForImageClassification, answers: sections.Answers, record: dict[str, Any]) -> dict[str, Any]:
+    asked, training, prompts = record["asked"], record["decided"]["training"], model.config.class_prompts
     backbone = load_backbone(asked["model"], model.class_names[: len(prompts)], prompts)
     backbone.image_processor = model.image_processor
     with placed(backbone), placed(model), Store().trimmed():
+        for each in (backbone, model) if training else ():  # The run cached its embeddings under this split.
+            split_towers(each, TrainingArguments(train=training["train"], tail_blocks=training["tail_blocks"]))
         comparison = sections.Comparison(backbone, model, answers, answers.target.sample(SAMPLE))
         worst, similarities = comparison.captions()
         masked = len(model.image_towers) > 1 and asked.get("mask_share")
