@@ -4,7 +4,6 @@ DATA is as for accuracy.py.
 """
 
 import argparse
-import random
 import tempfile
 import time
 from collections import Counter
@@ -23,24 +22,28 @@ from sffda.data.sources import load_target
 from sffda.methods.open_set import two_means
 from sffda.settings import DEFAULT_MODEL
 
-AMAZON_SAMPLE = 640
-ABLATIONS = [f"{branch}{masks}" for branch in ("both", "source", "vision-language") for masks in ("-masks", "")]
+SAMPLE = 498  # all of dslr
+ABLATIONS = ["both", "source-masks", "source", "vision-language-masks", "vision-language"]
 
 
 def _pair(source, target):
+    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
     root = accuracy.ROOT
     with tempfile.TemporaryDirectory() as work:
         sffda.source_model(root / source, output=f"{work}/source")
-        names = load_target(root / target).file_names
-        Path(work, "list.txt").write_text(
-            "\n".join(sorted(random.Random(0).sample(names, min(len(names), AMAZON_SAMPLE))))
-        )
-        header(f"{source} to {target}", "source model", "zero-shot", "source branch", "vision-language", "DPC's answer")
+        images = load_target(root / target)
+        data = Path(work, "list.txt")
+        data.write_text("\n".join(images.select(images.sample(SAMPLE)).file_names))
+        options = {"root": root / target, "source_model": f"{work}/source"}
+
+        metrics = sffda.adapt(data, method="dpc", evaluate_every=1, **options).metrics
+        header(f"{source} to {target}", "accuracy")
+        for name, scores in metrics["heads"].items():
+            row(name, scores["accuracy"])
+        row("one epoch: both-masks", metrics["epochs"][0]["image-only"]["accuracy"])
         for name in ABLATIONS:
-            options = {"root": root / target, "config": f"ablations/dpc-{name}", "source_model": f"{work}/source"}
-            heads = sffda.adapt(f"{work}/list.txt", **options).metrics["heads"]
-            shown = "source-model", "zero-shot", "source-branch", "vision-language", "image-only"
-            row(name, *(heads[head]["accuracy"] for head in shown))
+            heads = sffda.adapt(data, config=f"ablations/dpc-{name}", epochs=1, **options).metrics["heads"]
+            row(f"one epoch: {name}", heads["image-only"]["accuracy"])
 
 
 def to_dslr():

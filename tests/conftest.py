@@ -45,7 +45,7 @@ def source(tmp_path_factory):
     for index, (image, shape, _) in enumerate([*shapes.samples(96, seed=3), *shapes.samples(32, seed=6, shifted=True)]):
         (folder / "images" / shape).mkdir(parents=True, exist_ok=True)
         image.save(folder / "images" / shape / f"{index}.png")
-    options = {"epochs": 15, "optimizer": "adamw", "augmentation": "none", "classes": shapes.SHAPES[::-1]}
+    options = {"epochs": 40, "optimizer": "adamw", "augmentation": "none", "classes": shapes.SHAPES[::-1]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SFFDA_CACHE", str(folder / "cache"))
         sffda.source_model(folder / "images", output=folder / "model", model=tiny.write_vit(folder / "vit"), **options)

@@ -301,7 +301,7 @@ def test_every_option_of_dpc_has_an_effect(joined, dataset):
         trainer(model := joined(), dataset, DPC(**options), head_learning_rate=1e-3).train()
         return model
 
-    changes = {"branches": "source", "vision_language_weight": 0.1, "diversity_weight": 0, "trust_threshold": 1}
+    changes = {"branches": "source", "vision_language_weight": 0.1, "diversity_weight": 0, "trust_threshold": 0}
     plain, changes = trained(), changes | {"mask_share": 0.5, "context_tokens": 2}
     assert changes.keys() == DPC.Config.model_fields.keys()
     assert [name for name, value in changes.items() if same_weights(plain, trained(**{name: value}))] == []

@@ -103,7 +103,7 @@ def test_learned_context_acts_as_the_words_that_it_replaces(new_model, dataset, 
     before, after = (
         words[model.tokenizer.convert_tokens_to_ids(text.split())] for text in ("an image of a", "a photo of a")
     )
-    context.shift.data = (after - before).detach()
+    context.shift.data = (after - before).detach() / context.unit
     torch.testing.assert_close(context(model), new_model(template="a photo of a {}").prototypes)
     context.shift.data.zero_()
     run.train()

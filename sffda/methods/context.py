@@ -21,8 +21,10 @@ class LearnedContext(nn.Module):
             self.prompts = model.text.embed(model.tokenize_prompts())
         self.start, (_, length, width) = model.text.first_word, self.prompts.hidden.shape
         self.shift = nn.Parameter(torch.zeros(min(tokens, length - self.start), width, device=model.device))
+        # SigLIP's word embeddings are many times larger than CLIP's. In this unit, one learning rate suits both.
+        self.unit = 20 * self.prompts.hidden[:, self.start : self.start + tokens].square().mean().sqrt()
 
     def forward(self, model: SffdaForImageClassification) -> Tensor:
         words = self.prompts.hidden
-        shift = F.pad(self.shift, (0, 0, self.start, words.shape[1] - self.start - len(self.shift)))
+        shift = F.pad(self.unit * self.shift, (0, 0, self.start, words.shape[1] - self.start - len(self.shift)))
         return model.pool_prompts(model.encode_texts(replace(self.prompts, hidden=words + shift)))

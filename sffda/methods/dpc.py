@@ -45,7 +45,8 @@ class DPC(Method):
 
     def head_parameters(self) -> list[nn.Parameter]:
         context = self.context.parameters() if self.config.branches != "source" else ()
-        return [*context, *(self.fill.parameters() if self.config.mask_share else ())]
+        last_layers = nn.ModuleList(layer for tower in self.model.trained_towers for layer in tower.exit).parameters()
+        return [*context, *last_layers, *(self.fill.parameters() if self.config.mask_share else ())]
 
     @torch.no_grad()
     def before_epoch(self, epoch: int, embed: Callable[[Tower], Tensor]) -> None:

@@ -9,12 +9,12 @@ from sffda.options import Options
 # The batch, the optimiser and the weight decay are the paper's. It gives no rates and no epochs.
 DPC_TRAINING = {
     "train": "full",
-    "epochs": 1,
+    "epochs": 2,
     "head_epochs": 0,
     "batch_size": 16,
     "optimizer": "sgd",
     "learning_rate": 3e-4,
-    "head_learning_rate": 2e-3,
+    "head_learning_rate": 1e-2,
     "weight_decay": 1e-4,
     "augmentation": "none",
 }
@@ -29,7 +29,7 @@ class DPCConfig(Options):
     vision_language_weight: NonNegativeFloat = 1.0
     """Weight of the vision-language branch's cross-entropy (μ1)."""
 
-    diversity_weight: NonNegativeFloat = 0.3
+    diversity_weight: NonNegativeFloat = 1.0
     """Weight of the pull toward classes of equal size (μ2). Set it to 0 if classes may be absent."""
 
     trust_threshold: float = Field(0.8, ge=0, le=1)

@@ -25,6 +25,7 @@ class Optimization:
 
     def __init__(self, method: Method, towers: list[nn.Parameter], args: TrainingArguments) -> None:
         self.method, heads = method, method.head_parameters()
+        towers = [weight for weight in towers if not any(weight is head for head in heads)]
         method.requires_grad_(False)
         self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
