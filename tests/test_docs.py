@@ -1,10 +1,12 @@
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from sffda.cli.parser import build_parser
 from sffda.settings import DEFAULT_MODEL, Settings
 from tests.shapes import SHAPES
 
@@ -43,3 +45,17 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower()
+
+
+def test_every_command_line_of_the_manual_is_accepted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (method,) = (block for block in blocks("python") if "class CaptionsOnly" in block)
+    Path("mine.py").write_text(method.partition("\nTrainer(")[0])
+    text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"(?m)(?:^|`|-m )(?:sffda|(?:accelerate .*)(recipes/\w+)\.py) ([^`\n]+)", text)
+    checked = 0
+    for recipe, line in lines:
+        words = ["adapt"] * bool(recipe) + shlex.split(line, comments=True) if "--" in line and "[" not in line else []
+        if words[1:] and not words[1].startswith("--") and not words[0].isupper():  # a whole example, not a synopsis
+            checked += bool(build_parser(words).parse_args(words))
+    assert checked >= 25

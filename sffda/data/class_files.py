@@ -1,12 +1,15 @@
 """Class files: JSON, or a list as someone types it or saves it from a spreadsheet."""
 
 import csv
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from sffda.data.files import field_name, parse_json, read_text
 from sffda.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 50_000_000
 _HEADINGS = re.compile("class(es|names?|labels?|list)?|categor(y|ies)(names?)?|labels|names")
@@ -29,8 +32,11 @@ def read_class_file(path: Path, limit: int) -> Any:
     while lines and _TITLE.fullmatch(lines[first := next(iter(lines))].strip(" \t,;")) and len(lines) > 1:
         if re.search("[\t,;]", lines[first].strip(" \t,;")) and not lines[first].startswith("# "):
             break  # a row of headings
-        del lines[first]
-    return _names(path, _cells(path, lines))
+        log.warning("%s, line %d: took %r for a title, not a class.", path, first, lines.pop(first).strip())
+    try:
+        return _names(path, _cells(path, lines))
+    except csv.Error as error:
+        raise UserError(f"{path} is not a list of names: {error}. Check that it is the right file.") from None
 
 
 def _cells(path: Path, lines: dict[int, str]) -> Rows:
@@ -43,7 +49,7 @@ def _cells(path: Path, lines: dict[int, str]) -> Rows:
     }
     if (delimiter := next((mark for mark, found in divides.items() if found), None)) is None:
         return {number: [line.strip()] for number, line in lines.items()}
-    rows = (next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)) for line in texts)
+    rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in texts)
     return {number: [cell.strip() for cell in row] for number, row in zip(lines, rows, strict=True)}
 
 
@@ -60,6 +66,8 @@ def _names(path: Path, rows: Rows) -> list[str]:
                 f"{path}, line {number}: is {cells[0]!r} a heading? Remove it, or move it down if it is a class."
             )
         if len(columns := sure or likely) == 1:
+            if at:
+                log.warning("%s: took line %d for the heading, and those above it for a title.", path, number)
             return [row[columns[0]] for line, row in rows.items() if line > number and len(row) > columns[0]]
 
     filled = {number: list(filter(None, cells)) for number, cells in rows.items()}

@@ -42,7 +42,7 @@ With sffda installed, `sffda predict MODEL FOLDER` classifies a folder and runs 
 
 - It was fitted to one set of images. On another domain it may do worse than its backbone.
 - {answers}
-- It inherits its backbone's biases and licence{licence}.
+- It inherits the biases and licences of what it was made from.{licence}
 
 ## Repeat the run
 
@@ -104,7 +104,7 @@ def model_card(config: SffdaConfig, run: dict[str, Any], metrics: dict[str, Any]
         results=_results(scored, metrics),
         classes=listed(list(config.id2label.values())),
         answers=_REJECTS if config.rejects else "It answers with one of its classes, whatever the image shows.",
-        licence=f" ({plain(licence['license'])})" if "license" in licence else "",
+        licence=f" The backbone's licence is {plain(licence['license'])}." if "license" in licence else "",
         command=_command(asked),
         versions=", ".join(f"{package} {number}" for package, number in decided["versions"].items()),
         device=decided["device"].upper(),
