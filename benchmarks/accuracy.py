@@ -27,7 +27,6 @@ from sffda.data.sources import load_target
 from sffda.errors import CollapseError
 from sffda.methods import METHODS
 from sffda.methods.dssg_config import DSSGConfig
-from sffda.settings import DEFAULT_MODEL
 
 SETS = ("dslr", "trashnet", "eurosat", "amazon")
 SEEDS = (2020, 2026, 2027)
@@ -97,16 +96,6 @@ def dssg():
         runs = [dssg_run(name, seed) for seed in SEEDS]
         columns = [run.final for run in runs], [run.reloaded for run in runs]
         row(name, runs[0].zero_shot, *map(mean, columns), *(" ".join(f"{x:.1f}" for x in each) for each in columns))
-
-
-def full():
-    """Eight steps of the paper's training, on one batch of dslr."""
-    batch = load_target(ROOT / "dslr", captions=captions("dslr")).dataset.shuffle(seed=0).select(range(32))
-    model = sffda.SffdaForImageClassification.from_backbone(DEFAULT_MODEL, prompts(ROOT, "dslr")["classes"])
-    args = sffda.TrainingArguments(train="full", epochs=8)
-    history = sffda.Trainer(model, sffda.DSSG(), args, train_dataset=batch).train()
-    header("step", *range(1, 9))
-    row("loss", *(f"{sum(losses.values()):.3f}" for losses in history))
 
 
 def lora():
@@ -206,7 +195,7 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, dssg, lora, variants, full, default, cuts, precision, cards)}
+    parts = {part.__name__: part for part in (cost, dssg, lora, variants, default, cuts, precision, cards)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

@@ -13,7 +13,7 @@ DPC_TRAINING = {
     "head_epochs": 0,
     "batch_size": 16,
     "optimizer": "sgd",
-    "learning_rate": 3e-4,
+    "learning_rate": 5e-5,
     "head_learning_rate": 1e-2,
     "weight_decay": 1e-4,
     "augmentation": "none",
