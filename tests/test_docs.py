@@ -44,7 +44,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower()
+            headings = re.findall("(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_every_command_line_of_the_manual_is_accepted(tmp_path, monkeypatch):
