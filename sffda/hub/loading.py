@@ -21,8 +21,8 @@ from sffda.models.resnet import ALIASES
 def explained(name: str | Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError, UnpicklingError, HTTPError) as error:
-        fix = "" if isinstance(error, ValueError) else " Check the name, the network and your Hub token."
+    except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError, HTTPError) as error:
+        fix = "" if isinstance(error, ValueError | ImportError) else " Check the name, the network and your Hub token."
         raise UserError(f"Cannot load the model {str(name)!r}: {first_line(error)}.{fix}") from error
 
 
