@@ -119,11 +119,12 @@ def _rival(against: Model | None, model: Classifier, target: Target, precision: 
     against = config and config.base_model if against is None else against
     if against is None:
         raise UserError("This model does not name its backbone, which may be a local folder. Give one with --against.")
-    if config and isinstance(against, str | Path) and kind_of(against) == "backbone":
-        rival: Classifier = load_backbone(against, model.class_names[: len(config.class_prompts)], config.class_prompts)
+    if not (isinstance(against, str | Path) and kind_of(against) == "backbone"):
+        rival = open_model(against, target)
+    elif config:
+        rival = load_backbone(against, model.class_names[: len(config.class_prompts)], config.class_prompts)
     else:
-        zero_shot = isinstance(against, str | Path) and kind_of(against) == "backbone"
-        rival = open_model(against, target, model.class_names if zero_shot else None)
+        rival = open_model(against, target, model.class_names)
     find = class_finder(model.class_names)
     spelled = [name if (index := find(name)) is None else model.class_names[index] for name in rival.class_names]
     return classify_all(rival, target, precision).answers(spelled)
