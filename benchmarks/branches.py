@@ -1,4 +1,4 @@
-"""DPC between Office-31's amazon and dslr, and open sets: python -m benchmarks.branches DATA [PART ...]
+"""DPC between Office-31's amazon and dslr: python -m benchmarks.branches DATA [PART ...]
 
 DATA is as for accuracy.py.
 """
@@ -7,42 +7,40 @@ import argparse
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
-
-import torch
 
 import sffda
 from benchmarks import accuracy
 from benchmarks.accuracy import header, row
-from sffda.analysis.metrics import score
-from sffda.analysis.predictions import Predictions
 from sffda.cli.process import prepare_process
-from sffda.data.classes import read_classes
 from sffda.data.sources import load_target
-from sffda.methods.open_set import two_means
 from sffda.settings import DEFAULT_MODEL
 
 SAMPLE = 498  # all of dslr
 ABLATIONS = ["both", "source-masks", "source", "vision-language-masks", "vision-language"]
 
 
-def _pair(source, target):
-    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
-    root = accuracy.ROOT
+@contextmanager
+def _task(source, target, size):
+    """The arguments of `adapt` for a new source model and `size` images of the target."""
     with tempfile.TemporaryDirectory() as work:
-        sffda.source_model(root / source, output=f"{work}/source")
-        images = load_target(root / target)
-        data = Path(work, "list.txt")
-        data.write_text("\n".join(images.select(images.sample(SAMPLE)).file_names))
-        options = {"root": root / target, "source_model": f"{work}/source"}
+        sffda.source_model(accuracy.ROOT / source, output=f"{work}/source")
+        images, data = load_target(accuracy.ROOT / target), Path(work, "list.txt")
+        data.write_text("\n".join(images.select(images.sample(size or len(images))).file_names))
+        yield {"data": data, "root": accuracy.ROOT / target, "source_model": f"{work}/source", "model": MODEL}
 
-        metrics = sffda.adapt(data, method="dpc", evaluate_every=1, **options).metrics
-        header(f"{source} to {target}", "accuracy")
+
+def _pair(source, target, size=SAMPLE, ablations=ABLATIONS):
+    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
+    with _task(source, target, size) as task:
+        metrics = sffda.adapt(method="dpc", evaluate_every=1, **task).metrics
+        header(f"{source} to {metrics['images']} images of {target}", "accuracy")
         for name, scores in metrics["heads"].items():
             row(name, scores["accuracy"])
         row("one epoch: both-masks", metrics["epochs"][0]["image-only"]["accuracy"])
-        for name in ABLATIONS:
-            heads = sffda.adapt(data, config=f"ablations/dpc-{name}", epochs=1, **options).metrics["heads"]
+        for name in ablations:
+            heads = sffda.adapt(config=f"ablations/dpc-{name}", epochs=1, **task).metrics["heads"]
             row(f"one epoch: {name}", heads["image-only"]["accuracy"])
 
 
@@ -54,31 +52,8 @@ def to_amazon():
     _pair("dslr", "amazon")
 
 
-def unknown():
-    """The names of the first half of each set's classes, and then all names, on all of its images."""
-    columns = "known accuracy", "unknown recall", "harmonic mean", "that of 2-means on confidence"
-    header("set", "names", *columns, "rejected with all names", "by 2-means")
-    for name in accuracy.SETS:
-        task, folder = accuracy.prompts(accuracy.ROOT, name) | {"model": MODEL}, accuracy.ROOT / name
-        wordings = list(read_classes(task.pop("classes")).wordings.items())
-        half, whole = (
-            (
-                sffda.adapt(folder, classes=dict(some), unknown=True, **task).metrics["heads"]["image-only"],
-                _by_confidence(folder, dict(some), task),
-            )
-            for some in (wordings[: len(wordings) // 2], wordings)
-        )
-        ours = (half[0][column] for column in ("known_accuracy", "unknown_recall", "harmonic_mean"))
-        row(name, len(wordings) // 2, *ours, half[1]["harmonic_mean"], *(each["rejected"] for each in whole))
-
-
-def _by_confidence(folder, classes, task):
-    rows, names = sffda.predict(data=folder, classes=classes, **task), [*classes, "unknown"]
-    scores = torch.tensor([each["score"] for each in rows])
-    answers = torch.tensor([names.index(each["label"]) for each in rows])
-    answers[scores < two_means(scores)[0]] = len(classes)
-    predictions = Predictions.from_logits(torch.eye(len(names))[answers], "zero-shot")
-    return score(predictions, load_target(folder).labels(names, open_set=True), names, open_set=True)
+def to_all_of_amazon():
+    _pair("dslr", "amazon", size=None, ablations=[])
 
 
 def profile():
@@ -133,11 +108,11 @@ def _time(owner, attribute, name, seconds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (to_dslr, to_amazon, unknown, profile)}
+    parts = {part.__name__: part for part in (to_dslr, to_amazon, to_all_of_amazon, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="the backbone of the parts unknown and profile")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the backbone")
     arguments = parser.parse_args()
     accuracy.ROOT, MODEL = arguments.root, arguments.model
     prepare_process()

@@ -56,10 +56,10 @@ class Task:
         return self.gain(solution.logits), verdict
 
 
-def encode(folder, classes=None, template=None):
+def encode(folder, classes=None, template=None, model=DEFAULT_MODEL):
     target = load_target(folder)
     classes = choose_classes(classes, target.class_names)
-    model = load_backbone(DEFAULT_MODEL, classes.names, classes.prompts(template))
+    model = load_backbone(model, classes.names, classes.prompts(template))
     with placed(model):
         embeddings = settled(model, ImageStream(model, target.dataset))
     task = Task(embeddings, torch.tensor(target.labels(classes.names)), (model.prototypes / model.temperature).cpu())

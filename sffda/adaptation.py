@@ -14,7 +14,8 @@ from sffda import policy, processes
 from sffda.analysis.predictions import baseline_heads
 from sffda.captioning import captioned
 from sffda.continuation import Continuation
-from sffda.data.sources import Data
+from sffda.data.options import IN_MEMORY
+from sffda.data.sources import Data, image_files
 from sffda.data.target import Target, image_keys
 from sffda.errors import UserError, examples
 from sffda.hub.access import push, pushing, reserve
@@ -24,7 +25,7 @@ from sffda.models import SffdaForImageClassification
 from sffda.prediction import Classified, classify
 from sffda.result import Result
 from sffda.runs import asked_target
-from sffda.settings import IN_MEMORY, Configs, Settings
+from sffda.settings import Configs, Settings
 from sffda.task import Task
 from sffda.training.encoding import embed_images, require_readable
 from sffda.training.estimate import estimate
@@ -140,10 +141,10 @@ def _later(settings: Settings, target: Target) -> list[str]:
     if not (target.root and isinstance(asked.data, Path)):
         return []
     try:
-        now = asked_target(asked.model_copy(update={"captions": None})).file_names
-    except UserError:  # The work is done, and must be saved whatever has become of the folder.
+        now = image_files(asked.data, asked)
+    except (UserError, OSError):  # The work is done, and must be saved whatever has become of the folder.
         return []
-    return sorted(set(now) - set(target.file_names))
+    return sorted(set(now.file_names) - set(target.file_names)) if now else []
 
 
 def _push(result: Result, settings: Settings) -> str:

@@ -29,7 +29,7 @@ def judged(
     """`sample` holds the rows of `target` that were adapted on."""
     asked, names, history = settings.run, model.class_names, outcome.history
     target = target.select(classified.rows)
-    labels, held_out = target.labels(names, asked.unknown), [row not in sample for row in classified.rows]
+    labels, held_out = target.labels(names, asked.open_set), [row not in sample for row in classified.rows]
     fitted = [label for label, outside in zip(labels, held_out, strict=True) if not outside]
     fitted = fitted if outcome.kept_rows is None else [fitted[row] for row in outcome.kept_rows]
     known = [None if label == len(model.prototypes) else label for label in labels]
@@ -41,7 +41,7 @@ def judged(
         "skipped": classified.skipped,
         "changed": int((final.labels != zero_shot.labels).sum()),
         "verdict": outcome.verdict,
-        "heads": {name: score(head, labels, names, asked.unknown) for name, head in classified.heads.items()},
+        "heads": {name: score(head, labels, names, asked.open_set) for name, head in classified.heads.items()},
         "left_out": {name: score(head, fitted, names) for name, head in outcome.left_out.items()},
         "certificate": certify(classified.heads, labels, held_out, asked.teacher_error),
         "caption_proxies": caption_proxies(target.captions, known, names, model.config.class_prompts),

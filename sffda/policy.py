@@ -93,18 +93,15 @@ class Policy:
         self.outcome = Outcome(settings.method_name, baseline_heads(model, images))
 
     def fit(self) -> Outcome:
-        if not self.settings.run.unknown:
+        if not self.settings.run.open_set:
             self._fit_known()
             return self.outcome
-        model, width = self.model, self.zero_shot_weight.shape[1]
-        unknown, threshold, grouped = by_main(find_unknown, self.embeddings.images[:, :width], self.zero_shot)
+        model, width, expected = self.model, self.zero_shot_weight.shape[1], self.settings.run.expect_unknown
+        unknown, threshold, grouped = by_main(find_unknown, self.embeddings.images[:, :width], self.zero_shot, expected)
         known = unknown.logical_not().nonzero().flatten().tolist()
         inputs = self.dataset.select(known), self.embeddings.images[known], self.settings, self.shares, self.resume
         inner = Policy(model, self.original, *inputs)
-        found = (
-            "form a group of their own" if grouped else "stand far apart; no larger group of unknown images was found"
-        )
-        inner._say(f"{unknown.sum():,} images were set aside as unknown, because they {found}.")
+        inner._explain_unknown(int(unknown.sum()), grouped)
         solved = inner._fit_known()
 
         if inner.outcome.history.losses:
@@ -194,6 +191,15 @@ class Policy:
         )
         teacher[rows] = seen.lerp(read * seen.std() / read.std(), CAPTION_WEIGHT * (2 * correlation).clamp(0, 1))
         return teacher
+
+    def _explain_unknown(self, count: int, grouped: bool) -> None:
+        if self.settings.run.expect_unknown:
+            self._say(f"You expect unknown images, so the {count:,} that fit the classes least were set aside.")
+        elif grouped:
+            self._say(f"{count:,} images were set aside as unknown, because they form a group of their own.")
+        else:
+            self._say(f"{count:,} images were set aside as unknown, because they stand far apart.")
+            self._say("No larger group of unknown images was found. If you know of one, add --expect-unknown.")
 
     def _explain(self, solution: Solution) -> None:
         if self.shares is not None:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from sffda.data import demo
+from sffda.data.options import IN_MEMORY
 from sffda.data.sources import Data, load_target
 from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.settings import IN_MEMORY, RunOptions, saved_options
+from sffda.settings import RunOptions, saved_options
 
 NEW_CAPTIONS = "captions.jsonl"  # in the output folder of a run with a captioner
 

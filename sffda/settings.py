@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from sffda.captioners.options import CaptionOptions
 from sffda.configs import read_config
-from sffda.data.options import DataOptions, is_hub_id
+from sffda.data.options import IN_MEMORY, DataOptions, is_hub_id
 from sffda.errors import UserError, suggestion
 from sffda.methods import METHODS, Entry, from_file, names_a_file
 from sffda.options import LocalPath, Texts, flag
@@ -19,7 +19,6 @@ from sffda.training.arguments import TrainingArguments
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_SOURCE_BACKBONE = "google/vit-base-patch16-224"
 DEMO_METHOD = "dssg-pac"
-IN_MEMORY: Final = "<Dataset>"  # what run.yaml says for DATA that was no file
 PRIVATE = "<private>"  # what a pushed run.yaml says for a path or an address
 SOLVED_METHODS = ("auto", "graph-mixture")
 METHOD_NAMES = (*SOLVED_METHODS, *METHODS, "zero-shot")
@@ -65,7 +64,10 @@ class RunOptions(InputOptions):
     """`uniform`, or a file of each class's share. By default nothing is assumed."""
 
     unknown: bool = False
-    """Some images are of none of the classes. Keep those out of training, and answer "unknown" for them."""
+    """Some images may be of none of the classes. Keep those out of training, and answer "unknown" for them."""
+
+    expect_unknown: bool = False
+    """As --unknown, if you know that a large share are. It rejects many images even from a clean set."""
 
     max_images: int | None = Field(None, ge=2)
     """Adapt on a seeded sample of this many images. All of them are still predicted."""
@@ -84,6 +86,10 @@ class RunOptions(InputOptions):
 
     public: bool = False
     """Make a new repository public."""
+
+    @property
+    def open_set(self) -> bool:
+        return self.unknown or self.expect_unknown
 
     @field_validator("data")
     @classmethod

@@ -32,11 +32,11 @@ class Task:
         asked = settings.run
         source = source_classes(asked.source_model) if asked.source_model else None
         # The classes are a source model's, unless the data names one that it lacks, which is then reported.
-        covers = source and (asked.unknown or None not in map(class_finder(source), target.class_names))
+        covers = source and (asked.open_set or None not in map(class_finder(source), target.class_names))
         classes = choose_classes(asked.classes, source if source and covers else target.class_names)
         if source:
             match_classes(classes.names, source)
-        if asked.unknown and class_finder(classes.names)(UNKNOWN) is not None:
+        if asked.open_set and class_finder(classes.names)(UNKNOWN) is not None:
             raise UserError(f"With --unknown, no class may be named {UNKNOWN!r}. Give the others with --classes.")
         prompts = classes.prompts(asked.template or (demo.TEMPLATE if asked.data is None else None))
         shares = None if asked.class_prior is None else torch.tensor(read_prior(asked.class_prior, classes.names))

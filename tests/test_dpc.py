@@ -107,10 +107,20 @@ def test_the_mixture_trusts_low_losses():
     assert mixture(torch.zeros(1)).isfinite().all()
 
 
+def test_grad_cam_finds_the_patch_that_decides_behind_a_layer_norm():
+    """There each token's signed products with its gradient sum to zero."""
+    hidden = torch.randn(1, 9, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    attention = torch.tensor([1.0, 1, 1, 1, 1, 50, 1, 1, 1])
+    logits = (attention @ F.layer_norm(hidden, [32]))[:, :2]
+    heat = activation.grad_cam(hidden, logits, torch.tensor([0])).flatten()
+    assert heat[5] == 1 and heat[attention == 1].max() < 0.1
+
+
 def test_grad_cam_by_hand():
     hidden = torch.tensor([[[9.0, 9], [1, 0], [3, 1], [0, 2], [2, 1]]], requires_grad=True)  # a class token, 4 patches
     logits = hidden[:, 1:].sum(dim=1) @ torch.tensor([[1.0, 0], [-1, 0]])
-    assert activation.grad_cam(hidden, logits, torch.tensor([0])).tolist() == [[[0.5, 1], [0, 0.5]]]
+    heat = activation.grad_cam(hidden, logits, torch.tensor([0]))  # The gradient is (1, -1) at every patch.
+    torch.testing.assert_close(heat, torch.tensor([[[1, 3], [0, 2]]]) / 3)
 
 
 def test_a_reading_equals_the_plain_computation(joined):
@@ -128,7 +138,7 @@ def test_a_reading_equals_the_plain_computation(joined):
     else:
         patches = model.vlm.visual_projection(encoder.post_layernorm(tokens))
     cosines = F.cosine_similarity(patches, model.prototypes[labels, None], dim=2).view(3, 4, 4)
-    torch.testing.assert_close(reading.activation, (cam + activation.scaled(cosines)) / 2, atol=1e-4, rtol=0)
+    torch.testing.assert_close(reading.activation, activation.scaled((cam + cosines) / 2), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("train", ["tail", "lora", "full"])
@@ -251,6 +261,12 @@ def test_classes_that_resemble_one_another_are_not_unknown():
     assert not find_unknown(*clusters([40, 40, 40], [12, 3, 3])[:2])[0].any()  # nor are classes that are merely hard
 
 
+def test_where_the_backbone_knows_no_class_well_unknown_images_must_be_expected():
+    embeddings, logits, groups = clusters([40, 40, 40, 80], [7, 7, 7, 0])
+    assert not find_unknown(embeddings, logits)[0].any()
+    assert torch.equal(find_unknown(embeddings, logits, expected=True)[0], groups == 3)
+
+
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     """Shapes of the domain that the backbones know, and blank images."""
@@ -294,6 +310,16 @@ def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, m
     torch.testing.assert_close(
         {name: result.model.state_dict()[name] for name in without}, without, atol=1e-3, rtol=1e-2
     )
+
+
+def test_expected_unknown_images_are_always_set_aside(clip, photos, tmp_path):
+    cautious = sffda.adapt(photos, model=clip, unknown=True)
+    assert "add --expect-unknown" in " ".join(cautious.run["decided"]["reasons"])
+    command("adapt", photos, "--model", clip, "--expect-unknown", "--output", tmp_path)
+    rejected = [
+        column(rows, "label").count("unknown") for rows in (cautious.predictions, sffda.predict(tmp_path, photos))
+    ]
+    assert rejected[0] < rejected[1] < len(cautious.predictions)
 
 
 def test_every_option_of_dpc_has_an_effect(joined, dataset):

@@ -137,7 +137,7 @@ def test_a_camera_dump(clip, tmp_path, caplog):
     os.mkfifo(dump / "pipe.jpg")
     result = sffda.adapt(dump, model=clip, classes=SHAPES, method="zero-shot", output=tmp_path / "out")
     assert [(row["file_name"], row["label"]) for row in result.predictions] == [(name, "circle") for name in names]
-    assert list(result.metrics["skipped"]) == ["gone.jpg", "pipe.jpg"] and "not read: .cr2" in caplog.text
+    assert list(result.metrics["skipped"]) == ["gone.jpg", "pipe.jpg"] and caplog.text.count("not read: .cr2") == 1
 
     (tmp_path / "labels.csv").write_text(format_csv([{"file_name": name, "label": "circle"} for name in names]))
     assert sffda.evaluate(tmp_path / "out", dump, labels=tmp_path / "labels.csv", against=clip)["labelled"] == 6

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator
 
 from sffda.options import LocalPath, Options, Texts
 
+IN_MEMORY: Final = "<Dataset>"  # what run.yaml says for DATA that was no file
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".parquet", ".jpg", ".jpeg", ".png")
 
 

@@ -4,8 +4,8 @@ import logging
 import os
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 
@@ -58,15 +58,22 @@ def load_target(
         target = from_dataset(open_table(data, asked), asked)
     elif not (path := Path(data).expanduser().absolute()).exists():
         raise UserError(f"There is no {data}. Give a folder of images, a list file, parquet or a Hub id.")
-    elif target := _from_path(path, asked):
+    elif target := image_files(path, asked):
         if unused := asked.model_dump(exclude_none=True, exclude={"root", "captions", "filter"}):
             raise UserError(f"{flag(next(iter(unused)))} is for a dataset, and {data} holds image files. Leave it out.")
-        target = _of_labels(target, asked.filter) if asked.filter else target
+        if others := target.left_out:
+            log.warning("Left out %d files of types that are not read: %s.", len(others), " ".join(sorted(set(others))))
     elif path.suffix.lower() == ".parquet" or any(any(path.glob(pattern)) for pattern in _SAVED_TABLES):
         target = from_dataset(open_table(path, asked), asked)
     if not target:
         raise UserError(f"Found no images in {data}. Give files of these types: {' '.join(sorted(EXTENSIONS))}.")
     return target.with_caption_file(asked.captions) if asked.captions else target
+
+
+def image_files(path: Path, asked: DataOptions) -> Target | None:
+    """The images that a folder or a list file now holds, without their captions."""
+    target = _from_path(path, asked)
+    return _of_labels(target, asked.filter) if target and asked.filter else target
 
 
 def _from_path(path: Path, asked: DataOptions) -> Target | None:
@@ -99,10 +106,10 @@ def _from_files(root: Path, names: list[str], clues: list[tuple[str | int, ...]]
 def _from_folder(root: Path) -> Target:
     files = list(_walk(root, {root.resolve()}))
     names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix.lower() in EXTENSIONS)
-    if names and (others := Counter(path.suffix.lower() for path in files if path.suffix.lower() in _OTHER_PICTURES)):
-        log.warning("Left out %d files of types that are not read: %s.", others.total(), " ".join(sorted(others)))
+    others = tuple(path.suffix.lower() for path in files if path.suffix.lower() in _OTHER_PICTURES)
     folders = _class_folders(names)
-    return _from_files(root, names, list(folders), sorted({path[0] for path in folders if path}))
+    target = _from_files(root, names, list(folders), sorted({path[0] for path in folders if path}))
+    return replace(target, left_out=others)
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

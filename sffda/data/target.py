@@ -31,12 +31,14 @@ class Target:
         clues: For each image, the words that may be its label, best first: folder names, or a label column's value.
         class_names: The class names that the data itself suggests.
         root: The folder that file names are relative to.
+        left_out: The suffix of each picture or film in the folder whose type is not read.
     """
 
     dataset: datasets.Dataset
     clues: list[tuple[str | int, ...]]
     class_names: list[str]
     root: Path | None = None
+    left_out: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.dataset)

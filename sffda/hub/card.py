@@ -9,6 +9,7 @@ from huggingface_hub.errors import HTTPError
 from transformers.utils import cached_file
 from yaml import YAMLError
 
+from sffda.data.options import IN_MEMORY
 from sffda.models import SffdaConfig
 from sffda.models.publishing import PLACEHOLDER, without_locations
 from sffda.options import flag
@@ -124,7 +125,7 @@ def model_card(config: SffdaConfig, run: dict[str, Any], metrics: dict[str, Any]
 
 def _command(asked: dict[str, Any]) -> str:
     """A pushed run.yaml holds no local path, so the command gives each one again."""
-    hidden = [name for name, value in without_locations(asked).items() if value in (PLACEHOLDER, "<Dataset>")]
+    hidden = [name for name, value in without_locations(asked).items() if value in (PLACEHOLDER, IN_MEMORY)]
     words = ["DATA" if name == "data" else f"{flag(name)} {name.upper()}" for name in hidden]
     given = [word for name, word in zip(hidden, words, strict=True) if name not in _UNUSED_IN_A_REPEAT]
     return " ".join(["sffda adapt", *given, "--config run.yaml --output new-folder"])

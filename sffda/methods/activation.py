@@ -1,4 +1,4 @@
-"""Activation maps: where in an image a model finds a class. Each is [B, side, side], scaled to run from 0 to 1."""
+"""Activation maps: where in an image a model finds a class. Each is [B, side, side]."""
 
 from collections.abc import Callable
 from math import isqrt
@@ -21,23 +21,28 @@ def as_grid(hidden: Tensor) -> Tensor:
 
 
 def scaled(maps: Tensor) -> Tensor:
+    """Each map, stretched to run from 0 to 1."""
     maps = maps - maps.amin(dim=(1, 2), keepdim=True)
     return maps / maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-12)
 
 
 def grad_cam(hidden: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-    """Selvaraju et al., 2017: each channel of `hidden`, weighted by the mean gradient of its image's label."""
+    """Grad-CAM (Selvaraju et al., 2017), element by element: the positive products of `hidden` and its gradient.
+
+    The original sums signed products. A layer norm makes a token's gradient orthogonal to the token, so in a
+    transformer those cancel, and what is left marks the background as often as the object.
+    """
     (gradient,) = torch.autograd.grad(logits.gather(1, labels[:, None]).sum(), hidden)
-    return scaled((as_grid(gradient).mean(dim=(2, 3), keepdim=True) * as_grid(hidden.detach())).sum(dim=1).relu())
+    return scaled((as_grid(gradient) * as_grid(hidden.detach())).relu().sum(dim=1))
 
 
 @torch.enable_grad()
 def tower_grad_cam(tower: VisionTower, pixels: Tensor, head: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
-    """Grad-CAM at the last block's input. In CLIP, that block's patch outputs reach nothing and get no gradient."""
     with torch.no_grad():
-        stem = tower.advance(pixels, len(tower.blocks) - 1)
+        stem = tower.advance(pixels, tower.local_depth)
     hidden = stem.hidden.float().requires_grad_()
-    return grad_cam(hidden, head(tower.encode(Stem(hidden, stem.depth))).log_softmax(dim=1), labels)
+    logits = head(tower.encode(Stem(hidden, stem.depth)))
+    return grad_cam(hidden, logits - logits.mean(dim=1, keepdim=True), labels)
 
 
 def traced(tower: ClassifierTower, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,4 +63,4 @@ def patch_similarity(tower: VisionTower, last: Stem, texts: Tensor) -> Tensor:
     """The cosine between each patch, after all of the blocks, and its image's [B, d] text."""
     with tower.autocast():
         patches = as_grid(tower.project_patches(last.hidden))
-    return scaled(torch.einsum("bdhw,bd->bhw", F.normalize(patches, dim=1), texts))
+    return torch.einsum("bdhw,bd->bhw", F.normalize(patches, dim=1), texts)

@@ -17,6 +17,7 @@ from sffda.models import DpcForImageClassification
 from sffda.models.towers import Tower
 
 SOURCE_SHARES = {"both": 0.5, "source": 1.0, "vision-language": 0.0}
+CONTEXT_PACE = 5  # A faster context learns the pseudo-labels' mistakes, and falls below zero-shot.
 
 
 class DPC(Method):
@@ -36,7 +37,7 @@ class DPC(Method):
             raise UserError("DPC needs a source classifier. Give one with --source-model.")
         super().attach(model)
         model.config.source_share = SOURCE_SHARES[self.config.branches]
-        self.context = LearnedContext(model, self.config.context_tokens)
+        self.context = LearnedContext(model, self.config.context_tokens, CONTEXT_PACE)
         self.fill = Fill(model.image_size, model.prototypes.shape[1])
         self.mixture = LossMixture()
 

@@ -14,7 +14,7 @@ DPC_TRAINING = {
     "batch_size": 16,
     "optimizer": "sgd",
     "learning_rate": 5e-5,
-    "head_learning_rate": 1e-2,
+    "head_learning_rate": 5e-3,
     "weight_decay": 1e-4,
     "augmentation": "none",
 }

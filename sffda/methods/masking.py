@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sffda.methods.activation import grad_cam, patch_similarity, traced
+from sffda.methods.activation import grad_cam, patch_similarity, scaled, traced
 from sffda.models import DpcForImageClassification
 from sffda.models.towers import Stem
 
@@ -20,7 +20,7 @@ class Reading:
     Attributes:
         labels: The pseudo-labels.
         losses: Each image's cross-entropy against its own.
-        activation: The [B, side, side] mean of the branches' activation maps for those labels.
+        activation: The [B, side, side] mean of the branches' activation maps for those labels, from 0 to 1.
     """
 
     labels: Tensor
@@ -48,7 +48,7 @@ def read(model: DpcForImageClassification, images: Tensor | Stem, pixels: Tensor
             maps.append(grad_cam(hidden, source, labels))
     side = max(each.shape[-1] for each in maps)
     resized = [F.interpolate(each[:, None], side, mode="bilinear")[:, 0] for each in maps]
-    return Reading(labels, -best, torch.stack(resized).mean(dim=0))
+    return Reading(labels, -best, scaled(torch.stack(resized).mean(dim=0)))
 
 
 class LossMixture(nn.Module):

@@ -9,27 +9,30 @@ from sffda.methods.linear_head import fit_probe
 from sffda.methods.neighbours import nearest
 from sffda.models.heads import prominence
 
-# In logits: how far apart two groups must be, and without two groups, how far below the median an unknown image lies.
-PROMINENCE_GAP, LEVEL_GAP, OUTLIER = 5.25, 4.5, 6.5
+# In logits: how far apart two groups must be, and how prominent the upper. Without two groups, how far below the median
+# an unknown image lies.
+GAP, RECOGNISED, OUTLIER = 4.5, 9.0, 6.5
 
 
-def find_unknown(embeddings: Tensor, zero_shot: Tensor) -> tuple[Tensor, Tensor, bool]:
+def find_unknown(embeddings: Tensor, zero_shot: Tensor, expected: bool = False) -> tuple[Tensor, Tensor, bool]:
     """Which images are unknown, the prominence below which they lie, and whether they form a group of their own.
 
     An unknown image has no class that stands out, and a low best logit too. Classes that resemble one another lack
-    only the first.
+    only the first. If many unknown images are `expected`, the less prominent group needs no further evidence.
     """
     standing, level = _smoothed(torch.stack([prominence(zero_shot), zero_shot.amax(dim=1)], dim=1), embeddings).T
     threshold, gap = two_means(standing)
     low, answers = standing < threshold, zero_shot.argmax(dim=1)
+    if expected:
+        return low, threshold, True
     # Where classes have few images above the border, it divides hard classes from easy ones and not from strangers.
     above = answers[~low].bincount(minlength=zero_shot.shape[1]).float()
     shown = (above >= 0.2 * above.mean())[answers]
-    apart = gap >= PROMINENCE_GAP and level[~low].mean() - level[low].mean() >= LEVEL_GAP
+    apart = gap >= GAP and level[~low].mean() - level[low].mean() >= GAP and standing[~low].mean() >= RECOGNISED
     if not (grouped := bool(apart and shown[low].float().mean() >= 0.7)):
         threshold = standing.median() - OUTLIER
         low = (standing < threshold) & shown
-    return low & (level < level[~low].median() - LEVEL_GAP / 2), threshold, grouped
+    return low & (level < level[~low].median() - GAP / 2), threshold, grouped
 
 
 def fit_rejection(embeddings: Tensor, logits: Tensor, unknown: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:

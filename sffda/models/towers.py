@@ -151,6 +151,11 @@ class VisionTower(Tower):
     def image_size(self) -> int:
         return self.encoder.config.image_size
 
+    @property
+    def local_depth(self) -> int:
+        """After how many blocks a map is drawn. In CLIP, the last block's patch outputs get no gradient."""
+        return len(self.blocks) - 1
+
     @abstractmethod
     def project_patches(self, hidden: Tensor) -> Tensor:
         """From the last block's output to [B, L, d] tokens in the space of the embeddings."""
@@ -223,6 +228,11 @@ class SiglipVision(VisionTower):
     @property
     def exit(self) -> list[Stock]:
         return [self.encoder.post_layernorm, self.encoder.head]
+
+    @property
+    def local_depth(self) -> int:
+        """Deeper, SigLIP keeps what it knows of the whole image in patches of the background."""
+        return len(self.blocks) // 4
 
     def _pool(self, blocks: nn.ModuleList, hidden: Tensor, grid: Grid) -> Tensor:
         """Attention pooling, from one learned query to all patches."""

@@ -93,7 +93,7 @@ def check(
     if accuracy is None:
         raise UserError(f"No image of {found.data} has a label of {benchmark}. Keep each class in a subfolder.")
     sampling = sqrt(accuracy * (100 - accuracy) / len(some) * (1 - len(some) / len(target)))
-    faults += ["zero-shot"] if paper and not asked.unknown and abs(accuracy - paper) > 1 + 2 * sampling else []
+    faults += ["zero-shot"] if paper and not asked.open_set and abs(accuracy - paper) > 1 + 2 * sampling else []
 
     args = settings.training.resolved()
     with placed(model, args.precision):
