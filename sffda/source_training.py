@@ -66,7 +66,7 @@ def source_model(
         run = fingerprint([], str(model), names, args.model_dump(), target.digest())
         folder = processes.by_main(stack.enter_context, claim(Path(output).expanduser(), overwrite, run))
         labels = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
-        classifier = load_classifier(model, ignore_mismatched_sizes=True, **labels)
+        classifier = load_classifier(model, ignore_mismatched_sizes=True, num_labels=len(names), **labels)
         target, truth = _fit_last_layer(classifier, target, args)
         if tunes:
             folder.unfinished.mkdir(parents=True, exist_ok=True)

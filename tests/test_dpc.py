@@ -1,26 +1,18 @@
-import json
-import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from PIL import Image
 
 import sffda
-from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses, policy
+from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses
 from sffda.methods import activation
 from sffda.methods.dpc_config import DPC_TRAINING
 from sffda.methods.masking import Fill, LossMixture, choose_patches, read
-from sffda.methods.open_set import find_unknown, two_means
 from sffda.models import StockClassifier
-from tests import shapes, tiny
-from tests.helpers import ROOT, column, command, load, pixels, run, same_weights
+from tests.helpers import GENTLE, ROOT, load, pixels, run, same_weights
 from tests.shapes import SHAPES
-
-GENTLE = {"learning_rate": 1e-5, "head_learning_rate": 1e-4}  # for models as small as these
 
 
 @pytest.fixture
@@ -31,48 +23,6 @@ def joined(new_model, source):
 
 def trainer(model, dataset, method, **arguments):
     return Trainer(model, method, TrainingArguments(**DPC_TRAINING | GENTLE | arguments), train_dataset=dataset)
-
-
-def test_a_source_model_is_a_stock_classifier(source, tmp_path):
-    for index, (image, shape, _) in enumerate(shapes.samples(40, seed=8)):
-        (tmp_path / shape).mkdir(exist_ok=True)
-        image.save(tmp_path / shape / f"{index}.png")
-    rows = sffda.predict(source, tmp_path)
-    answers = transformers.pipeline("image-classification", model=str(source))(
-        [str(tmp_path / row["file_name"]) for row in rows]
-    )
-    assert column(rows, "label") == [each[0]["label"] for each in answers]
-    assert sffda.evaluate(source, tmp_path)["heads"]["image-only"]["accuracy"] > 60
-    assert not list(source.glob("*.py"))
-
-
-def test_by_default_only_the_last_layer_is_fitted(photos, tmp_path):
-    vit = tiny.write_vit(tmp_path / "vit")
-    command("source-model", photos, "--model", vit, "--output", tmp_path / "out")
-    before, after = (
-        transformers.AutoModelForImageClassification.from_pretrained(each) for each in (vit, tmp_path / "out")
-    )
-    assert same_weights(before.vit, after.vit) and list(after.config.id2label.values()) == SHAPES
-    assert sffda.evaluate(tmp_path / "out", photos)["heads"]["image-only"]["accuracy"] > 50
-    with pytest.raises(SystemExit, match="No image is labelled 'star'"):
-        command("source-model", photos, "--classes", "circle,star", "--output", tmp_path / "other")
-
-
-def test_a_classifier_with_an_unusual_processor_is_given_its_own_pixels(clip, photos, tmp_path):
-    vit = tiny.write_vit(tmp_path)
-    transformers.MobileViTImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(
-        vit
-    )  # It reads BGR.
-    stock, image = StockClassifier.from_pretrained(vit), Image.open(photos / "cross/001.png")
-    theirs = stock.image_processor(image, return_tensors="pt").pixel_values
-    expected = stock.classifier(theirs).logits.softmax(dim=1).max().item()
-    assert sffda.predict(vit, photos / "cross/001.png")[0]["score"] == pytest.approx(expected, abs=1e-4)
-    model = DpcForImageClassification.join(
-        sffda.SffdaForImageClassification.from_backbone(clip, SHAPES), stock, range(4)
-    )
-    torch.testing.assert_close(
-        model.source_tower.renormalise(model.image_processor(image, return_tensors="pt").pixel_values), theirs
-    )
 
 
 def test_each_branch_sees_its_own_normalisation(joined, new_model, source, photos):
@@ -206,16 +156,6 @@ def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp
     assert sffda.export(tmp_path, format="onnx", output=tmp_path / "onnx")["agreement"] == 100
 
 
-def test_a_convolutional_source_model_of_another_size_works(clip, photos, tmp_path, unjudged):
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3)
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "resnet")
-    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48}).save_pretrained(tmp_path / "resnet")
-    sffda.source_model(photos, model=tmp_path / "resnet", output=tmp_path / "source")
-    options = {"method": "dpc", "source_model": tmp_path / "source", "model": clip, **GENTLE}
-    result = sffda.adapt(photos, output=tmp_path / "out", activation_checkpointing=True, max_images=32, **options)
-    assert torch.equal(load(tmp_path / "out")(pixels()).logits, result.model(pixels()).logits)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -229,97 +169,6 @@ def test_a_convolutional_source_model_of_another_size_works(clip, photos, tmp_pa
 def test_a_mismatch_is_explained(source, photos, options, message):
     with pytest.raises(sffda.UserError, match=message):
         sffda.adapt(photos, **{"method": "dpc", "source_model": source, "model": "no/model"} | options)
-
-
-def test_two_means_by_hand():
-    assert [each.item() for each in two_means(torch.tensor([9.0, 1, 3, 11, 10]))] == [6, 8]
-
-
-def clusters(sizes, prominences):
-    """A cluster of embeddings for each size, whose logits favour one class by its prominence."""
-    generator = torch.Generator().manual_seed(0)
-    groups = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    embeddings = F.normalize(
-        torch.eye(len(sizes), 80)[groups] + 0.05 * torch.randn(len(groups), 80, generator=generator)
-    )
-    logits = F.one_hot(groups % 3) * torch.tensor(prominences)[groups, None] + torch.randn(
-        len(groups), 3, generator=generator
-    )
-    return embeddings, logits, groups
-
-
-@pytest.mark.parametrize("strangers", [0, 4, 40, 400])
-def test_unknown_images_are_found_in_any_number_and_never_invented(strangers):
-    embeddings, logits, groups = clusters([40, 40, 40, strangers], [12, 10, 9, 0])
-    assert torch.equal(find_unknown(embeddings, logits)[0], groups == 3)
-
-
-def test_classes_that_resemble_one_another_are_not_unknown():
-    embeddings, logits, groups = clusters([40, 40, 40], [12, 2, 2])
-    logits[groups > 0, 1:] += 10
-    assert not find_unknown(embeddings, logits)[0].any()
-    assert not find_unknown(*clusters([40, 40, 40], [12, 3, 3])[:2])[0].any()  # nor are classes that are merely hard
-
-
-def test_where_the_backbone_knows_no_class_well_unknown_images_must_be_expected():
-    embeddings, logits, groups = clusters([40, 40, 40, 80], [7, 7, 7, 0])
-    assert not find_unknown(embeddings, logits)[0].any()
-    assert torch.equal(find_unknown(embeddings, logits, expected=True)[0], groups == 3)
-
-
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    """Shapes of the domain that the backbones know, and blank images."""
-    folder, captions = tmp_path_factory.mktemp("data") / "mixed", {}
-    for index, (image, shape, caption) in enumerate(shapes.samples(100, seed=4)):
-        name = f"{'blank' if index >= 76 else shape}/{index}.png"
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (Image.new("RGB", image.size, (index, index, index)) if index >= 76 else image).save(folder / name)
-        captions[name] = caption
-    folder.with_suffix(".json").write_text(json.dumps(captions))
-    return folder
-
-
-@pytest.mark.parametrize("method", ["auto", "zero-shot", "dssg-pac", "dpc"])
-def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, mixed, tmp_path, monkeypatch, method):
-    # So small a backbone is sure of a class for any image, so the search is told which are the blanks.
-    monkeypatch.setattr(policy, "find_unknown", lambda *_: (torch.arange(100) < 24, torch.tensor(10.0), True))
-    options = {"model": clip, "classes": SHAPES, "method": method, "captions": mixed.with_suffix(".json")}
-    options |= {"source_model": source, **GENTLE} if method == "dpc" else {}
-    result = sffda.adapt(mixed, unknown=True, output=tmp_path / "out", **options)
-    rejected = [
-        [row["file_name"] for row in rows if row["label"] == "unknown"]
-        for rows in (result.predictions, sffda.predict(tmp_path / "out", mixed))
-    ]
-    assert rejected[0] == rejected[1] and sum(name.startswith("blank") for name in rejected[0]) == 24
-
-    scores = sffda.evaluate(tmp_path / "out", mixed)["heads"]["image-only"]
-    known, recall = scores["known_accuracy"], scores["unknown_recall"]
-    assert scores["harmonic_mean"] == pytest.approx(2 * known * recall / (known + recall), abs=0.01)
-    answer = transformers.pipeline("image-classification", model=str(tmp_path / "out"), trust_remote_code=True)
-    assert answer(Image.new("RGB", (32, 32), (80, 80, 80)))[0]["label"] == "unknown"
-
-    shutil.copytree(
-        mixed,
-        tmp_path / "mixed",
-        ignore=lambda folder, names: [n for n in names if f"{Path(folder).name}/{n}" in rejected[0]],
-    )
-    alone = sffda.adapt(tmp_path / "mixed", **options)
-    assert known == alone.metrics["heads"]["image-only"]["accuracy"]
-    without = alone.model.state_dict()
-    torch.testing.assert_close(
-        {name: result.model.state_dict()[name] for name in without}, without, atol=1e-3, rtol=1e-2
-    )
-
-
-def test_expected_unknown_images_are_always_set_aside(clip, photos, tmp_path):
-    cautious = sffda.adapt(photos, model=clip, unknown=True)
-    assert "add --expect-unknown" in " ".join(cautious.run["decided"]["reasons"])
-    command("adapt", photos, "--model", clip, "--expect-unknown", "--output", tmp_path)
-    rejected = [
-        column(rows, "label").count("unknown") for rows in (cautious.predictions, sffda.predict(tmp_path, photos))
-    ]
-    assert rejected[0] < rejected[1] < len(cautious.predictions)
 
 
 def test_every_option_of_dpc_has_an_effect(joined, dataset):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from math import isqrt
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +12,9 @@ from sffda.models.towers import Stem, VisionTower
 
 
 def as_grid(hidden: Tensor) -> Tensor:
-    """[B, w, side, side], from that or from [B, L, w] tokens, of which any that come before the patches are dropped."""
+    """[B, w, side, side], from that, [B, side, side, w] or [B, L, w]. Tokens before the patches are dropped."""
     if hidden.ndim == 4:
-        return hidden.float()
+        return (hidden if hidden.shape[2] == hidden.shape[3] else hidden.permute(0, 3, 1, 2)).float()
     side = isqrt(hidden.shape[1])
     return hidden[:, -side * side :].float().transpose(1, 2).unflatten(2, (side, side))
 
@@ -46,15 +45,26 @@ def tower_grad_cam(tower: VisionTower, pixels: Tensor, head: Callable[[Tensor], 
 
 
 def traced(tower: ClassifierTower, pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """The input of a classifier's last block, and its logits. Only the way between the two keeps a graph."""
-    found = []
+    """The activations at a classifier's last block, and its logits. Only the way between the two keeps a graph.
 
-    def start_tracing(block: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    Tokens are taken before the block, because after it a class token may be all that is read. A feature map is taken
+    after it, because a block with a stride gives its input a chequered gradient.
+    """
+    found: list[Tensor] = []
+
+    def trace(hidden: Tensor) -> Tensor:
         torch.set_grad_enabled(True)  # until `no_grad` below ends
-        found.append(inputs[0].detach().requires_grad_())
-        return found[0], *inputs[1:]
+        found.append(hidden.detach().requires_grad_())
+        return found[0].clone()  # which the next layer may overwrite
 
-    with torch.no_grad(), tower.blocks[-1].register_forward_pre_hook(start_tracing):
+    block = tower.blocks[-1]
+    with (
+        torch.no_grad(),
+        block.register_forward_pre_hook(
+            lambda _, inputs: (trace(inputs[0]), *inputs[1:]) if inputs[0].ndim == 3 else None
+        ),
+        block.register_forward_hook(lambda _, inputs, output: None if found else trace(output)),
+    ):
         logits = tower.encode(pixels)
     return found[0], logits
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from transformers import AutoConfig, CLIPTextConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, CLIPTextConfig, PreTrainedConfig
 
 FORMAT_VERSION = 1  # An option added since has a default that reads earlier checkpoints as they were written.
 
@@ -108,4 +108,5 @@ class DpcConfig(SffdaConfig):
 def _built(config: PreTrainedConfig | dict[str, Any]) -> PreTrainedConfig:
     if not isinstance(config, dict):
         return config
-    return ResNetClipConfig(**config) if config["model_type"] == "resnet-clip" else AutoConfig.for_model(**config)
+    kind = ResNetClipConfig if config["model_type"] == "resnet-clip" else CONFIG_MAPPING[config["model_type"]]
+    return kind.from_dict(config)

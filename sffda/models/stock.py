@@ -44,8 +44,8 @@ class ClassifierTower(Tower):
     @property
     def blocks(self) -> nn.ModuleList:
         """The heaviest list of modules: a transformer's blocks or a convolutional network's stages."""
-        lists = [module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)]
-        return max(lists, key=lambda part: sum(map(torch.numel, part.parameters())), default=nn.ModuleList())
+        lists = [module for module in self.encoder.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+        return nn.ModuleList(max(lists, key=lambda part: sum(map(torch.numel, part.parameters())), default=None))
 
     @property
     def exit(self) -> list[Stock]:
@@ -99,6 +99,7 @@ class StockClassifier(nn.Module):
             source, dtype=torch.float32, **SAFE_LOADING, **options
         )
         classifier.config.name_or_path = ""
+        vars(classifier.config).pop("label_names", None)  # timm's copy of id2label, which would outlive new labels
         return cls(classifier, load_image_processor(source)).eval()
 
     @property
