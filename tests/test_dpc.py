@@ -102,6 +102,17 @@ def test_context_fill_and_source_learn_and_the_backbone_does_not(joined, dataset
     torch.testing.assert_close(model.image_head.weight, method.context(model))
 
 
+def test_a_step_moves_no_tensor_of_the_source_model_far_for_its_size(joined, dataset):
+    def largest_move(limit):
+        model, start = joined(), dict(joined().source.base_model.named_parameters())
+        trainer(model, dataset, DPC(), max_steps=1, learning_rate=1e-2, weight_decay=0, gradient_limit=limit).train()
+        moved = model.source.base_model.named_parameters()
+        return max(((each - start[name]).norm() / start[name].norm().clamp(min=1)).item() for name, each in moved)
+
+    bound = 1e-2 * 1.9 * 0.01  # Nesterov's first step is 1.9 gradients.
+    assert largest_move(0.01) == pytest.approx(bound, rel=1e-2) and largest_move(None) > 2 * bound
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -79,6 +79,9 @@ class TrainingArguments(Options):
     weight_decay: NonNegativeFloat = 5e-4
     """Weight decay of all trained weights."""
 
+    gradient_limit: PositiveFloat | None = None
+    """Clip the gradient of each of the towers' tensors to this many times its own norm, taken as at least 1."""
+
     augmentation: Literal["none", "flip", "crop"] | None = None
     """The random view of an image in training. With one, the stem runs again at every step."""
 
