@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Resolved on first use, so that the command line can answer without importing torch.
 _HOMES = {

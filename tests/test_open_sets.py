@@ -46,6 +46,10 @@ def test_classes_that_resemble_one_another_are_not_unknown():
     assert not find_unknown(*clusters([40, 40, 40], [12, 3, 3])[:2])[0].any()  # nor are classes that are merely hard
 
 
+def test_images_that_stand_out_less_but_clearly_are_not_unknown():
+    assert not find_unknown(*clusters([40, 40, 40, 20, 20, 20], [15, 15, 15, 10, 10, 10])[:2])[0].any()
+
+
 def test_where_the_backbone_knows_no_class_well_unknown_images_must_be_expected():
     embeddings, logits, groups = clusters([40, 40, 40, 80], [7, 7, 7, 0])
     assert not find_unknown(embeddings, logits)[0].any()

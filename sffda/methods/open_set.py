@@ -9,9 +9,10 @@ from sffda.methods.linear_head import fit_probe
 from sffda.methods.neighbours import nearest
 from sffda.models.heads import prominence
 
-# In logits: how far apart two groups must be, and how prominent the upper. Without two groups, how far below the median
-# an unknown image lies.
-GAP, RECOGNISED, OUTLIER = 4.5, 9.0, 6.5
+# All in logits.
+GAP = 4.5  # how far apart two groups must be
+KNOWN, STRANGE = 9.0, 8.0  # the least prominence of the upper group, and the most of the lower
+OUTLIER = 7.0  # without two groups, how far below the median an unknown image lies
 
 
 def find_unknown(embeddings: Tensor, zero_shot: Tensor, expected: bool = False) -> tuple[Tensor, Tensor, bool]:
@@ -28,8 +29,9 @@ def find_unknown(embeddings: Tensor, zero_shot: Tensor, expected: bool = False) 
     # Where classes have few images above the border, it divides hard classes from easy ones and not from strangers.
     above = answers[~low].bincount(minlength=zero_shot.shape[1]).float()
     shown = (above >= 0.2 * above.mean())[answers]
-    apart = gap >= GAP and level[~low].mean() - level[low].mean() >= GAP and standing[~low].mean() >= RECOGNISED
-    if not (grouped := bool(apart and shown[low].float().mean() >= 0.7)):
+    apart = gap >= GAP and level[~low].mean() - level[low].mean() >= GAP
+    typical = standing[~low].mean() >= KNOWN and standing[low].mean() <= STRANGE
+    if not (grouped := bool(apart and typical and shown[low].float().mean() >= 0.7)):
         threshold = standing.median() - OUTLIER
         low = (standing < threshold) & shown
     return low & (level < level[~low].median() - GAP / 2), threshold, grouped
