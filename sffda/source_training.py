@@ -30,7 +30,7 @@ from sffda.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-FINE_TUNING = {"train": "full", "learning_rate": 1e-3, "gradient_limit": 1.0, "augmentation": "crop", "head_epochs": 0}
+FINE_TUNING = {"train": "full", "learning_rate": 1e-3, "gradient_limit": 3.0, "augmentation": "crop", "head_epochs": 0}
 _CARD = """
 # A source classifier
 

@@ -16,7 +16,7 @@ DPC_TRAINING = {
     "learning_rate": 5e-5,
     "head_learning_rate": 5e-3,
     "weight_decay": 1e-4,
-    "gradient_limit": 1.0,
+    "gradient_limit": 3.0,
     "augmentation": "none",
 }
 
