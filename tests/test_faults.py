@@ -298,13 +298,20 @@ def test_no_command_runs_a_checkpoints_code(clip, captioner, source, photos, tmp
 
 
 KEPT = Path(__file__).with_name("format-1")
+WAVES = torch.linspace(-1, 1, 2 * 3 * 32 * 32).view(2, 3, 32, 32).mul(40).sin()
+
+
+def test_a_dpc_checkpoint_of_format_1_loads_to_its_recorded_logits():
+    folder = KEPT.with_name("format-1-dpc")
+    model, recorded = load(folder), json.loads((folder / "logits.json").read_text())
+    assert model.class_names == [*SHAPES[::-1], "unknown"]  # in its source model's order
+    torch.testing.assert_close(model(WAVES).logits, torch.tensor(recorded), atol=1e-3, rtol=1e-4)
 
 
 def test_a_checkpoint_of_format_1_loads_to_its_recorded_logits(clip, photos, captions, tmp_path):
     model, recorded = load(KEPT), json.loads((KEPT / "logits.json").read_text())
-    images = torch.linspace(-1, 1, 2 * 3 * 32 * 32).view(2, 3, 32, 32).mul(40).sin()
     for head, ids in {"image-only": None, "student": model.tokenize(["a red circle", "a cross"])}.items():
-        torch.testing.assert_close(model(images, ids).logits, torch.tensor(recorded[head]), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(model(WAVES, ids).logits, torch.tensor(recorded[head]), atol=1e-3, rtol=1e-4)
 
     # Its other files still serve every command that reads them.
     replayed = sffda.adapt(photos, config=KEPT / "run.yaml", model=clip, captions=captions, output=None)

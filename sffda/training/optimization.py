@@ -53,7 +53,7 @@ class Optimization:
 
     @torch.no_grad()
     def _clip(self) -> None:
-        """Tensor by tensor (Brock et al., 2021): one fragile layer, as DINOv2's first is, must not slow the others."""
+        """Tensor by tensor: one fragile layer, as DINOv2's first is, must not slow the others."""
         for weight in self.limited:
             if weight.grad is not None:
                 weight.grad *= (self.limit * weight.norm().clamp(min=1) / weight.grad.norm()).clamp(max=1)
