@@ -1,6 +1,9 @@
 """Sharing work between the processes of `accelerate launch`. With one process, each function does the plain thing."""
 
+import atexit
+import gc
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +17,21 @@ T = TypeVar("T")
 
 def state() -> PartialState:
     # Without an accelerator, Accelerate joins the other processes only if it is told that this is the CPU.
-    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    joined = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    if joined.backend == "gloo":
+        _leave_at_exit()
+    return joined
+
+
+@cache
+def _leave_at_exit() -> None:
+    """A thread of gloo's that frees its last tensors while Python shuts down would abort the process."""
+
+    @atexit.register
+    def leave() -> None:
+        gc.collect()  # A finished trainer still holds the group, whose threads end only with it.
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def is_main() -> bool:

@@ -14,8 +14,11 @@ from tests.helpers import ROOT, column, load, run
 TRAINING = {"batch_size": 9, "epochs": 2, "head_epochs": 2, "optimizer": "sgd", "learning_rate": 1e-3}
 TRAINING["precision"] = "fp32"  # The launcher replaces the variable that the tests set.
 PROGRAM = """
-import json, sys
+import atexit, json, os, pathlib, sys
+import sffda.models
 from sffda import processes
+threads = lambda: [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: "gloo" in str(threads()) and os._exit(3))  # One that outlives Python may abort the process.
 from sffda.cli import main
 assert processes.count() == 2
 for line in json.loads(sys.argv[1]):
