@@ -57,24 +57,24 @@ def to_all_of_amazon():
 
 
 def profile():
-    """Where the time of three steps on dslr goes, and how often a step enters each tower's blocks."""
+    """Where the time of three steps on dslr goes, after two to warm up, and the block passes in a step."""
     with tempfile.TemporaryDirectory() as work:
         sffda.source_model(accuracy.ROOT / "dslr", output=work)
         source = sffda.models.StockClassifier.from_pretrained(work)
     backbone = sffda.SffdaForImageClassification.from_backbone(MODEL, source.class_names)
     model = sffda.DpcForImageClassification.join(backbone, source, range(len(source.class_names)))
-    args = sffda.TrainingArguments(**sffda.methods.METHODS["dpc"].training, max_steps=3)
+    args = sffda.TrainingArguments(**sffda.methods.METHODS["dpc"].training, max_steps=5)
     seconds, passes = Counter(), Counter()
 
     class Timed(sffda.DPC):
         def before_step(self, step, steps_per_epoch):
-            if step == 0:
+            if step == 2:
+                _time(trainer.accelerator, "backward", "backward", seconds)
                 _watch(self, seconds, passes)
 
     trainer = sffda.Trainer(
-        model, Timed(), args, train_dataset=load_target(accuracy.ROOT / "dslr").dataset.select(range(48))
+        model, Timed(), args, train_dataset=load_target(accuracy.ROOT / "dslr").dataset.select(range(80))
     )
-    _time(trainer.accelerator, "backward", "backward", seconds)
     trainer.train()
     header("part of a step", "seconds")
     for name, total in seconds.items():
