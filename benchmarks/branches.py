@@ -7,7 +7,6 @@ import argparse
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 
 import sffda
@@ -21,19 +20,14 @@ SAMPLE = 498  # all of dslr
 ABLATIONS = ["both", "source-masks", "source", "vision-language-masks", "vision-language"]
 
 
-@contextmanager
-def _task(source, target, size):
-    """The arguments of `adapt` for a new source model and `size` images of the target."""
+def _pair(source, target, size=SAMPLE, ablations=ABLATIONS):
+    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
     with tempfile.TemporaryDirectory() as work:
         sffda.source_model(accuracy.ROOT / source, output=f"{work}/source")
         images, data = load_target(accuracy.ROOT / target), Path(work, "list.txt")
-        data.write_text("\n".join(images.select(images.sample(size or len(images))).file_names))
-        yield {"data": data, "root": accuracy.ROOT / target, "source_model": f"{work}/source", "model": MODEL}
+        data.write_text("\n".join(images.select(images.sample(size)).file_names))
+        task = {"data": data, "root": accuracy.ROOT / target, "source_model": f"{work}/source", "model": MODEL}
 
-
-def _pair(source, target, size=SAMPLE, ablations=ABLATIONS):
-    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
-    with _task(source, target, size) as task:
         metrics = sffda.adapt(method="dpc", evaluate_every=1, **task).metrics
         header(f"{source} to {metrics['images']} images of {target}", "accuracy")
         for name, scores in metrics["heads"].items():

@@ -13,7 +13,7 @@ class LearnedContext(nn.Module):
     """Class anchors from prompts whose first `tokens` words are learned, the same for all classes.
 
     The words start as the template's own. Their gradient passes through the whole text tower, whatever is frozen.
-    Their learning rate is the optimiser's times the square of `pace`.
+    They move in units of `pace` times their own size.
     """
 
     def __init__(self, model: SffdaForImageClassification, tokens: int, pace: float = 20) -> None:

@@ -27,7 +27,7 @@ class Optimization:
         self.method, heads = method, method.head_parameters()
         towers = [weight for weight in towers if not any(weight is head for head in heads)]
         method.requires_grad_(False)
-        self.limit, self.limited = args.gradient_limit, towers if args.gradient_limit else []
+        self.towers, self.gradient_limit = towers, args.gradient_limit
         self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
         pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
@@ -42,21 +42,14 @@ class Optimization:
         self.stateful: list[Any] = [*self.optimizers, self.scaler]
 
     def step(self, step: int) -> None:
-        if self.limited:
+        if self.towers and self.gradient_limit:
             self.scaler.unscale_(self.optimizers[0])
-            self._clip()
+            _clip(self.towers, self.gradient_limit)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 + 3e-4 * step) ** -0.75
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
-
-    @torch.no_grad()
-    def _clip(self) -> None:
-        """Tensor by tensor: one fragile layer, as DINOv2's first is, must not slow the others."""
-        for weight in self.limited:
-            if weight.grad is not None:
-                weight.grad *= (self.limit * weight.norm().clamp(min=1) / weight.grad.norm()).clamp(max=1)
 
     def save(self, path: Path, history: History) -> None:
         frozen = {name for name, weight in self.method.named_parameters() if not weight.requires_grad}
@@ -80,6 +73,14 @@ class Optimization:
         for part, saved in zip(self.stateful, state["optimizers"], strict=True):
             part.load_state_dict(saved)
         return History(**state["history"])
+
+
+@torch.no_grad()
+def _clip(weights: list[nn.Parameter], limit: float) -> None:
+    """Tensor by tensor: one fragile layer, as DINOv2's first is, must not slow the others."""
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad *= (limit * weight.norm().clamp(min=1) / weight.grad.norm()).clamp(max=1)
 
 
 def _saved_state(path: Path) -> dict[str, Any] | None:
