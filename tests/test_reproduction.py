@@ -117,7 +117,7 @@ def test_a_grid_is_checked_run_once_and_tabled(office, unjudged, monkeypatch):
     def run(settings, real=runs.run):
         started.append(settings.run.output)
         if len(started) == 2:
-            raise CollapseError("Training collapsed.")
+            raise CollapseError("Training diverged.")
         if len(started) == 5:
             raise KeyboardInterrupt
         return real(settings)
@@ -138,6 +138,8 @@ def test_a_grid_is_checked_run_once_and_tabled(office, unjudged, monkeypatch):
         ("dssg", "webcam", "97.20", "0"),
         ("dssg", "mean", "94.40", "1"),
     ]
+    survivor = json.loads((started[0] / "metrics.json").read_text())["heads"]["student"]["accuracy"]
+    assert float(rows[0][4]) == pytest.approx(survivor / 2, abs=0.01) and "1 of 12 runs diverged" in printed
     first, second = (
         json.loads((folder / "metrics.json").read_text())["heads"]["student"]["accuracy"] for folder in started[2:4]
     )

@@ -66,6 +66,9 @@ class RunOptions(InputOptions):
     resize: Literal["backbone", "stretch"] = "backbone"
     """Fit images as the backbone's processor does, or stretch them to a square as DSSG's authors do."""
 
+    normalize: Literal["backbone", "imagenet"] = "backbone"
+    """Normalise pixels with the backbone's mean and deviation, or with ImageNet's as DSSG's authors do on VisDA."""
+
     method: str = Field(
         "auto",
         description=f"auto is graph-mixture, with captions. Others: {', '.join(METHOD_NAMES[1:])}, or FILE.py:CLASS.",
@@ -91,6 +94,9 @@ class RunOptions(InputOptions):
 
     teacher_error: tuple[float, float] | None = None
     """LOW,HIGH in percent: what you know of the image-only head's error, for the student's risk certificate."""
+
+    keep_collapsed: bool = False
+    """Score and save a run whose training collapsed, as an ablation needs. By default that is an error."""
 
     output: LocalPath | None = None
     """The folder for the checkpoint and its results. The command's default is sffda-output."""

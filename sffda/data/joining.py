@@ -1,14 +1,20 @@
 """Matching the rows of a file to images, by the longest shared end of their paths."""
 
+import logging
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sffda.data.prompts import spoken
 from sffda.errors import UserError, examples
+
+log = logging.getLogger(__name__)
 
 Parts = tuple[str, ...]
 EXACT = float("inf")
+SPLIT_SUFFIX = re.compile(r"[ _.-](train|test|val)$", re.IGNORECASE)  # as in `clipart_train`
 
 
 def join_by_path(
@@ -28,6 +34,34 @@ def join_by_path(
                 f"In {source}, {examples(paths.values())} all name {file_names[image]!r} and differ. Keep one."
             )
         joined[image] = next(iter(paths))
+    return joined
+
+
+def join_captions(
+    rows: Sequence[tuple[str, str]], file_names: Sequence[str], source: Path, root: Path | None = None
+) -> list[str | None]:
+    """As `join_by_path` or, if that matches nothing, by class folder and file name.
+
+    Copies of a benchmark differ in the folders above its classes: `dslr/images/mug/1.jpg` is `dslr/mug/1.jpg`.
+    """
+    joined = join_by_path(rows, file_names, source, root)
+    if any(joined):
+        return joined
+    captions = dict(rows)
+    paths: dict[int, str] = {}
+    images: dict[str, int] = {}
+    for path, image in _pairs_by_class_and_file(captions, file_names, source, root):
+        if (other_image := images.setdefault(path, image)) != image:
+            raise UserError(
+                f"In {source}, {path!r} could be {examples([file_names[other_image], file_names[image]])}, which "
+                "have the same class folder and file name. Write its path relative to the images' folder."
+            )
+        if captions[other_path := paths.setdefault(image, path)] != captions[path]:
+            raise UserError(
+                f"In {source}, {examples([other_path, path])} both have the class folder and file name of "
+                f"{file_names[image]!r}, and differ. Keep one."
+            )
+        joined[image] = captions[path]
     return joined
 
 
@@ -78,6 +112,31 @@ def _match(
         for image, ranked in offers.items()
         if not (in_root and max(ranked) == len(names[image]))
     }
+
+
+def _pairs_by_class_and_file(
+    paths: Iterable[str], file_names: Sequence[str], source: Path, root: Path | None
+) -> list[tuple[str, int]]:
+    """Each path with each image that it could be. Pairs that also share the domain's folder rule out the rest."""
+    above = _parts(root.as_posix()) if root else ()
+    images = defaultdict(list)
+    for image, name in enumerate(file_names):
+        images[_parts(name)[-2:]].append(image)
+    pairs = [(path, image) for path in paths for image in images.get(_parts(path)[-2:], [])]
+
+    def share_a_domain(path: str, image: int) -> bool:
+        folders = (above + _parts(file_names[image]))[:-2]
+        return not _domains(folders).isdisjoint(_domains(_parts(path)[-3:-2]))
+
+    sharing = [pair for pair in pairs if share_a_domain(*pair)]
+    if pairs and not sharing:  # The domains of a benchmark often number their files alike.
+        path, image = pairs[0]
+        log.warning("%s is joined by class folder and file name alone: %r is %r.", source, path, file_names[image])
+    return sharing or pairs
+
+
+def _domains(folders: Parts) -> set[str]:
+    return {spoken(SPLIT_SUFFIX.sub("", folder)) for folder in folders}
 
 
 def _parts(path: str) -> Parts:

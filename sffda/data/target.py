@@ -14,7 +14,7 @@ import xxhash
 from sffda.data.captions import read_captions
 from sffda.data.classes import Classes, ClassSpec, are_numbered_alike, class_finder, read_classes
 from sffda.data.images import digest
-from sffda.data.joining import join_by_path
+from sffda.data.joining import join_captions
 from sffda.errors import UserError, examples
 
 KEY = "sffda_key"
@@ -149,7 +149,7 @@ class Target:
 
     def with_caption_file(self, path: Path) -> Self:
         rows = read_captions(path)
-        captions = join_by_path(rows, self.file_names, path, self.root)
+        captions = join_captions(rows, self.file_names, path, self.root)
         if not any(captions):
             found = f"it has {rows[0][0]!r}" if rows else "it has no captions"
             raise UserError(

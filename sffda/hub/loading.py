@@ -11,6 +11,7 @@ from huggingface_hub.errors import HTTPError
 from PIL import Image
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageClassification, PreTrainedConfig
+from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from sffda.classifiers import SffdaForImageClassification, StockClassifier
 from sffda.encoders.backbones import full_name
@@ -50,13 +51,22 @@ def load_classifier(name: str | Path, **options: Any) -> StockClassifier:
 
 
 def load_backbone(
-    name: str | Path, class_names: list[str], prompts: list[list[str]], device: torch.device, stretch: bool = False
+    name: str | Path,
+    class_names: list[str],
+    prompts: list[list[str]],
+    device: torch.device,
+    stretch: bool = False,
+    imagenet_statistics: bool = False,
 ) -> SffdaForImageClassification:
     with explained(name):
         model = SffdaForImageClassification.from_backbone(name, class_names, class_prompts=prompts, device=device)
+    changes: dict[str, Any] = {}
     if stretch:
         square = dict.fromkeys(("height", "width"), model.config.image_size)
-        changes = {"size": square, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
+        changes |= {"size": square, "do_center_crop": False, "resample": Image.Resampling.BILINEAR}
+    if imagenet_statistics:
+        changes |= {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
+    if changes:
         model.image_processor = model.image_processor.from_dict(model.image_processor.to_dict() | changes)
         model.forget_encoders()
     return model

@@ -1,5 +1,6 @@
 # What the papers say of each benchmark. `images` is from DSSG's Table XI, and `zero_shot` from its Tables I to IV, in
 # the order of the domains. A domain's `names` are the others that its folder, list file or captions go by.
+# A benchmark that is part of a larger set names the `lists` that choose its images.
 office-31:
   metric: accuracy
   domains:
@@ -17,6 +18,7 @@ office-home:
   zero_shot: {rn50: [71.5, 54.5, 80.0, 82.3], vitb16: [82.3, 71.3, 89.2, 89.9]}
 mini-domainnet:
   metric: accuracy
+  lists: &domainnet-126-lists datasets/domainnet-126/*_list.txt of github.com/DianCh/AdaContrast
   domains:
     clipart: {images: 18523}
     painting: {images: 30042}
@@ -30,5 +32,6 @@ visda:
   zero_shot: {rn101: [84.4], vitb16: [88.0]}
 domainnet-126:  # DPC's paper gives no counts.
   metric: accuracy
+  lists: *domainnet-126-lists
   domains: {clipart: {}, painting: {}, real: {}, sketch: {}}
   zero_shot: {}

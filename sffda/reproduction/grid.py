@@ -21,6 +21,21 @@ def facts(name: str) -> dict[str, Any]:
     return yaml.safe_load(files(__package__).joinpath(f"{name}.yaml").read_text(encoding="utf-8"))
 
 
+@cache
+def _packaged(config: str) -> dict[str, Any]:
+    """A table's cells ask for the same few configs hundreds of times."""
+    return read_config(config)
+
+
+def class_names(benchmark: str) -> list[str]:
+    return list(_packaged(f"{benchmark}/classes")["classes"])
+
+
+def domain_names(benchmark: str, domain: str) -> list[str]:
+    """The names that its folder, list file or captions may go by."""
+    return [domain, *facts("benchmarks")[benchmark]["domains"][domain].get("names", [])]
+
+
 @dataclass(frozen=True)
 class Cell:
     """One figure of a table: the mean over seeds of runs with these configs and options.
@@ -46,8 +61,16 @@ class Cell:
 
     @property
     def method(self) -> str:
-        saved = {name: value for config in self.configs for name, value in read_config(config).items()}
-        return (saved | self.options)["method"]
+        return self._all_options["method"]
+
+    @property
+    def conditions(self) -> list[str]:
+        """The filter by which its protocol keeps only some of a domain's images."""
+        return self._all_options.get("filter", [])
+
+    @property
+    def _all_options(self) -> dict[str, Any]:
+        return {name: value for config in self.configs for name, value in _packaged(config).items()} | self.options
 
 
 def chosen(kind: str, name: str, known: Sequence[str] | dict[str, Any]) -> str:

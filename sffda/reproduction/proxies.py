@@ -2,19 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from sffda.config.files import read_config
-from sffda.data.captions import read_captions
-from sffda.data.classes import class_finder, read_classes
+from sffda.data.classes import read_classes
 from sffda.errors import UserError
 from sffda.evaluation.captions import caption_proxies, similarity_accuracy
 from sffda.features.streams import TextStream
 from sffda.hardware import choose_hardware
 from sffda.hub.loading import load_backbone
 from sffda.reproduction.grid import chosen, facts
-from sffda.reproduction.inputs import caption_files
+from sffda.reproduction.released import labelled_captions
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,6 @@ def proxy_rows(benchmark: str, domains: Sequence[str], folder: Path, backbone: s
         raise UserError(f"Table IX does not cover {benchmark}. Choose office-31, office-home or visda.")
     config = read_config(f"{benchmark}/{known[0]}-vitb16")
     classes = read_classes(config["classes"])
-    find = class_finder(classes.names)
     rows = []
     hardware = choose_hardware()
     try:
@@ -36,10 +34,7 @@ def proxy_rows(benchmark: str, domains: Sequence[str], folder: Path, backbone: s
         log.warning("The two similarities are left out. %s", error)
 
     for domain in [chosen("domain", name, known) for name in domains] or known:
-        if (path := next(caption_files(benchmark, domain, folder), None)) is None:
-            raise UserError(f"No file in {folder} is named after {domain}. Add one, or choose others with --domain.")
-        names, captions = zip(*read_captions(path), strict=True)
-        labels = [find(PureWindowsPath(name).parent.name) for name in names]
+        captions, labels = labelled_captions(benchmark, domain, folder)
         figures: dict[str, Any] = caption_proxies(captions, labels, classes.names, classes.prompts()) or {}
         if encoder:
             texts = TextStream(encoder, captions).embeddings()

@@ -1,6 +1,6 @@
 """From the records of runs to tables."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -27,9 +27,9 @@ def result_rows(measured: Sequence[tuple[Cell, Records]], metric: str, oracle: b
 
 def _row(cell: Cell, task: str, domains: list[Records], paper: float | None, metric: str, oracle: bool) -> Row:
     def by_seed(part: str) -> list[float]:
-        """Only for the seeds that have a figure in every domain."""
-        seeds = [[record.get(part, {}).get(metric) for record in seed] for seed in zip(*domains, strict=True)]
-        return [fmean(figures) for figures in seeds if None not in figures]
+        """Nothing unless every run has this figure: a mean over the others would be inflated."""
+        seeds = [[_figure(record, part, metric) for record in seed] for seed in zip(*domains, strict=True)]
+        return [] if any(None in figures for figures in seeds) else list(map(fmean, seeds))
 
     scores = by_seed("best" if oracle else "last")
     image_only = by_seed("image-only")
@@ -43,8 +43,35 @@ def _row(cell: Cell, task: str, domains: list[Records], paper: float | None, met
         "paper": paper,
         "image-only": fmean(image_only) if image_only else None,
         "runs": len(records),
-        "collapsed": sum(record["status"] == "collapsed" for record in records),
+        "collapsed": sum(record["status"] != "finished" for record in records),
+        "answered by teacher": sum(max(map(_answered_by_teacher, records)) for records in domains),
     }
+
+
+def _figure(record: Mapping[str, Any], part: str, metric: str) -> Any:
+    """A model that diverged has no answers, and so none that is right."""
+    return 0.0 if record["status"] == "diverged" else record[part].get(metric)
+
+
+def _answered_by_teacher(record: Mapping[str, Any]) -> int:
+    return record.get("answered_by_teacher", 0)
+
+
+def caveats(measured: Sequence[tuple[Cell, Records]]) -> list[str]:
+    """What a reader of the figures must know about the runs behind them."""
+    records = [record for _, records in measured for record in records]
+    statuses = Counter(record["status"] for record in records)
+    sentences = []
+    if any(map(_answered_by_teacher, records)):
+        sentences.append(
+            "The student cannot answer for an image without a caption. Its figure includes the image-only head's "
+            'answers for those, which "answered by teacher" counts.'
+        )
+    if statuses["collapsed"]:
+        sentences.append(f"{statuses['collapsed']} of {len(records)} runs collapsed. Their accuracy is in the means.")
+    if statuses["diverged"]:
+        sentences.append(f"{statuses['diverged']} of {len(records)} runs diverged. They are 0 in the means.")
+    return sentences
 
 
 def cost_rows(measured: Sequence[tuple[Cell, Records]]) -> list[Row]:

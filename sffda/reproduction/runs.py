@@ -27,8 +27,11 @@ def record_of(settings: Settings) -> Path:
     return Path(f"{settings.run.output}.json")
 
 
-def measure(settings: Settings, keep_weights: bool, before: Callable[[], None]) -> dict[str, Any]:
-    """The run's `status`, the scores of the head that the papers report, its best epoch's, and its costs."""
+def measure(settings: Settings, uncaptioned: int, keep_weights: bool, before: Callable[[], None]) -> dict[str, Any]:
+    """The run's `status`, the scores of the head that the papers report, its best epoch's, and its costs.
+
+    `uncaptioned` is how many of the scored images have no caption. A run that diverged has only its status.
+    """
     path = record_of(settings)
     if saved := distributed.run_on_main_process(lambda: path.exists() and read_json(path)):
         return saved
@@ -36,15 +39,17 @@ def measure(settings: Settings, keep_weights: bool, before: Callable[[], None]) 
     log.info("Running %s.", path.stem)
     try:
         result = run(settings)
-    except CollapseError as error:
+    except CollapseError as error:  # With `keep_collapsed`, only a model whose outputs are not finite raises it.
         log.warning("%s", error)
-        record: dict[str, Any] = {"status": "collapsed"}
+        record: dict[str, Any] = {"status": "diverged"}
     else:
         metrics = result.metrics
         heads = metrics["heads"] | metrics["left_out"]
         head = "student" if "student" in heads else "image-only"
+        needs_captions = head == "student" and result.model.config.student_reads_captions
         record = {
-            "status": "collapsed" if metrics["left_out"] else "finished",
+            "status": "collapsed" if metrics["collapsed"] or metrics["left_out"] else "finished",
+            "answered_by_teacher": uncaptioned if needs_captions else 0,
             "last": heads[head],
             "image-only": heads["image-only"],
             "best": metrics.get("best_epoch_oracle", {}).get(head, {}),

@@ -83,6 +83,7 @@ table-9:  # It trains nothing.
     prompted_class_similarity: {office-31: [77.32, 83.53, 83.02], office-home: [78.66, 79.93, 93.20, 87.26], visda: [79.74]}
 table-12:
   oracle: true
+  test_images: {mini-domainnet: 630}  # Its figures there are all multiples of 100 / 630.
   options: {evaluate_every: 1}
   rows:
     baseline:

@@ -57,6 +57,7 @@ class Fit:
     Attributes:
         features: The images' features under that model.
         solution: The solver's. It is the run's answer if the fit `is_transductive`, and otherwise only judges it.
+        collapsed: Whether training destroyed the image-only head, and the run goes on because it was told to.
         left_out: The heads that collapsed and are not saved.
         known_rows: The images that were not set aside as unknown. `solution`, `training` and `left_out` are of those.
         open_set_logits: The solver's answers for all images, with "unknown", if some were set aside.
@@ -70,6 +71,7 @@ class Fit:
     is_transductive: bool = False
     reasons: list[str] = field(default_factory=list)
     training: Training | None = None
+    collapsed: bool = False
     left_out: dict[str, Predictions] = field(default_factory=dict)
     known_rows: list[int] | None = None
     open_set_logits: Tensor | None = None
@@ -112,10 +114,15 @@ def fit_named_method(job: Job, build: Callable[[], Method], solution: Solution) 
     trainer = Trainer(model, method, args, train_dataset=job.dataset, resume=job.resume, answers=answers)
     trainer.train()
     features = embed(model, job.dataset, method.needs_captions)
-    if fault := _collapse(job, head_logits(model, features)["image-only"], solution):
+    logits = head_logits(model, features)["image-only"]
+    fault = _collapse(job, logits, solution)
+    if fault and not (job.settings.run.keep_collapsed and logits.isfinite().all()):
         raise CollapseError(f"Training collapsed: {fault}. Lower --learning-rate or --epochs.")
     training = Training(trainer.history, trainer.rows, trainer.trained_parameters)
-    return _without_collapsed_student(job, Fit(job.settings.method_name, model, features, solution, training=training))
+    fit = Fit(job.settings.method_name, model, features, solution, training=training)
+    if fault:
+        fit = replace(fit, collapsed=True, reasons=[f"Training collapsed: {fault}."])
+    return _without_collapsed_student(job, fit)
 
 
 def _without_collapsed_student(job: Job, fit: Fit) -> Fit:

@@ -55,6 +55,7 @@ def build_result(
         **account,
         "next_step": next_step(account, len(task.names), task.class_prior is not None, bool(task.labels)),
         "heads": {name: score(head, labels, names, task.open_set) for name, head in classified.heads.items()},
+        "collapsed": fit.collapsed,
         "left_out": {name: score(head, fitted, names) for name, head in fit.left_out.items()},
         "certificate": certify(classified.heads, labels, held_out, options.teacher_error),
         "caption_proxies": caption_proxies(target.captions, known, names, task.prompts),

@@ -81,7 +81,14 @@ class Task:
         return concatenate([target, self.examples], ["", EXAMPLES], distinct=False).keyed()
 
     def load_model(self, options: RunOptions, device: torch.device) -> SffdaForImageClassification:
-        model = load_backbone(options.model, self.names, self.prompts, device, stretch=options.resize == "stretch")
+        model = load_backbone(
+            options.model,
+            self.names,
+            self.prompts,
+            device,
+            stretch=options.resize == "stretch",
+            imagenet_statistics=options.normalize == "imagenet",
+        )
         _check_classes(model)
         if not options.source_model:
             return model

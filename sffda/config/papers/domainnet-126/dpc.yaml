@@ -1,1 +1,1 @@
-extends: [common/dpc, mini-domainnet/classes]
+extends: [common/dpc, domainnet-126/classes]
