@@ -25,6 +25,7 @@ LAYERS = [
     {"hub"},
     {"training", "captioners"},
     {"run"},
+    {"exports"},
     {"api", "reporting", "reviewing"},
     {"reproduction"},
     {"cli"},
