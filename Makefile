@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/installed
 	$(BIN)/sffda adapt --output demo-output --overwrite
 
 test: .venv/installed
 	$(BIN)/pytest
+
+gpu: .venv/installed
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	SFFDA_TEST_GPU=1 $(BIN)/pytest --numprocesses 0 tests/test_static_step.py tests/test_loader.py
+	$(BIN)/python benchmarks/speed.py train predict
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -4,10 +4,14 @@ A job that measures part of its own run prints the seconds as its last line.
 """
 
 import json
+import os
 import statistics
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import plain
 import synthetic
@@ -64,12 +68,14 @@ def plain_step(checkpoint, images, anchors, precision):
     print(median_step(starts))
 
 
-def our_step(checkpoint, images, anchors, precision, allocator):
+def our_step(checkpoint, images, anchors, precision, variant):
     import sffda
     from sffda.cli.process import keep_freed_memory
     from sffda.data.sources import load_target
 
     class Timed(sffda.DSSG):
+        is_replayable = True
+
         def before_step(self, step, steps_per_epoch):
             starts.append(now())
             if len(starts) > WARM_UP + STEPS:
@@ -77,19 +83,84 @@ def our_step(checkpoint, images, anchors, precision, allocator):
                 sys.exit()
             super().before_step(step, steps_per_epoch)
 
-    if allocator == "tuned":
+    if variant != "plain allocator":
         keep_freed_memory()
     starts = []
     model = sffda.SffdaForImageClassification.from_backbone(checkpoint, synthetic.class_names(CLASSES))
     dataset = load_target(images, captions=Path(images).with_suffix(".json")).dataset
-    args = sffda.TrainingArguments(train="full", precision=precision, compile=DEVICE.type == "cuda")
+    options = {"compile": DEVICE.type == "cuda", "deterministic": variant == "deterministic"}
+    args = sffda.TrainingArguments(train="full", precision=precision, **options)
     sffda.Trainer(model, Timed(anchors=anchors), args, train_dataset=dataset).train()
 
 
-def baseline_predict(kind, checkpoint, images, classes):
-    predict = plain.predict_by_loop if kind == "loop" else plain.predict_by_pipeline
+def baseline_predict(kind, checkpoint, images, precision):
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    predict = partial(plain.predict_by_loop, dtype=dtype) if kind == "loop" else plain.predict_by_pipeline
     files = sorted(Path(images).iterdir())
-    assert len(predict(checkpoint, files, synthetic.class_names(int(classes)), DEVICE)) == len(files)
+    assert len(predict(checkpoint, files, synthetic.class_names(31), DEVICE)) == len(files)
+
+
+def shortest(function, clock=now):
+    """Of three calls, after one to warm up."""
+    seconds = []
+    for _ in range(4):
+        start = clock()
+        function()
+        seconds.append(clock() - start)
+    return min(seconds[1:])
+
+
+def loading(contender, images):
+    """From files to uint8 batches, on one core. Ours also hashes each file."""
+    from transformers import SiglipImageProcessorPil
+
+    from sffda.data.loader import ImageDataset
+    from sffda.data.preprocessing import Preprocessor
+    from sffda.data.sources import load_target
+
+    torch.set_num_threads(1)
+    files = sorted(Path(images).iterdir())
+    batches = [range(start, min(start + BATCH, len(files))) for start in range(0, len(files), BATCH)]
+    ours = ImageDataset(load_target(images).dataset, [Preprocessor(SiglipImageProcessorPil())])
+    load = ours.load if contender == "ours" else lambda rows: plain.load_by_pillow(files[rows.start : rows.stop])
+    print(shortest(lambda: all(load(rows) is not None for rows in batches), time.process_time))
+
+
+@torch.no_grad()
+def encoding(contender, checkpoint, precision):
+    """One batch of pixel values through the image tower."""
+    import sffda
+    from sffda.cli.process import keep_freed_memory
+    from sffda.hardware import choose_hardware
+
+    keep_freed_memory()
+    pixels = torch.randn(BATCH, 3, 224, 224)
+    if contender == "openvino":
+        print(shortest(partial(plain.openvino_encoder(checkpoint, BATCH, precision), pixels.numpy())))
+        return
+    model = sffda.SffdaForImageClassification.from_pretrained(checkpoint).on_device(choose_hardware(precision))
+    print(shortest(partial(model.vision.encode, pixels)))
+
+
+def feeding(checkpoint, images):
+    """The processor time that `sffda predict` takes in its main process, with a worker and a free encoder."""
+    from sffda.cli import main
+    from sffda.cli.process import prepare_process
+    from sffda.features import streams
+
+    prepare_process()
+    torch.set_num_threads(1)
+    os.environ["SFFDA_WORKERS"] = "1"
+    embeddings = torch.randn(4 * BATCH, 768)
+    with (
+        patch("sffda.fast.towers.FastImageEncoder.encode", lambda _, pixels: embeddings[: len(pixels)]),
+        patch.object(streams, "batch_size", lambda *_: len(embeddings)),  # a GPU's
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        for data in (next(Path(images).iterdir()), images):  # The first call only warms up.
+            start = time.process_time()
+            main(["predict", checkpoint, str(data), "--device=cpu", "--precision=fp32", f"--output={folder}/p.csv"])
+        print(time.process_time() - start)
 
 
 def loaded_call(interface, checkpoint, images, count):

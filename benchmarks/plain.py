@@ -1,5 +1,9 @@
 """The baselines: what a careful reader of the paper would write on stock transformers. The tests use them too."""
 
+import os
+from functools import partial
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -59,18 +63,48 @@ class PlainDSSG(nn.Module):
         return torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=5e-4)
 
 
+def _pixel_values(processor, files):
+    return processor(images=[Image.open(file).convert("RGB") for file in files], return_tensors="pt").pixel_values
+
+
 @torch.no_grad()
-def predict_by_loop(checkpoint, files, classes, device):
-    """Batched, in fp32, with the prompts encoded once."""
-    model, processor = AutoModel.from_pretrained(checkpoint).to(device), AutoProcessor.from_pretrained(checkpoint)
+def predict_by_loop(checkpoint, files, classes, device, dtype):
+    """A DataLoader, with workers if they feed a GPU, in the precision that we use and with the prompts encoded once."""
+    model = AutoModel.from_pretrained(checkpoint, dtype=dtype).to(device)
+    processor = AutoProcessor.from_pretrained(checkpoint)
     prompts = processor(text=[TEMPLATE.format(name) for name in classes], padding="max_length", return_tensors="pt")
     anchors = F.normalize(model.get_text_features(input_ids=prompts.input_ids.to(device)).pooler_output, dim=1)
+    on_gpu = {"batch_size": 256, "num_workers": max(os.cpu_count() - 2, 1), "pin_memory": True}
+    options = on_gpu if device.type == "cuda" else {"batch_size": 32}
     labels = []
-    for start in range(0, len(files), 32):
-        images = [Image.open(file).convert("RGB") for file in files[start : start + 32]]
-        pixels = processor(images=images, return_tensors="pt").pixel_values.to(device)
-        labels += (model.get_image_features(pixel_values=pixels).pooler_output @ anchors.T).argmax(dim=1).tolist()
-    return [classes[label] for label in labels]
+    for pixels in torch.utils.data.DataLoader(files, collate_fn=partial(_pixel_values, processor), **options):
+        images = model.get_image_features(pixel_values=pixels.to(device, non_blocking=True).to(dtype)).pooler_output
+        labels.append((images @ anchors.T).argmax(dim=1))
+    return [classes[label] for label in torch.cat(labels).tolist()]
+
+
+def load_by_pillow(files):
+    """To uint8, as SigLIP's processor resizes."""
+    return np.stack([Image.open(file).convert("RGB").resize((224, 224), Image.Resampling.BICUBIC) for file in files])
+
+
+def openvino_encoder(checkpoint, batch, precision):
+    """The image tower, compiled for one batch size."""
+    import openvino
+
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tower = AutoModel.from_pretrained(checkpoint).vision_model
+
+        def forward(self, pixels):
+            return self.tower(pixels).pooler_output
+
+    graph = openvino.convert_model(
+        Pooled().eval(), example_input=torch.zeros(2, 3, 224, 224), input=[batch, 3, 224, 224]
+    )
+    settings = {"INFERENCE_PRECISION_HINT": {"fp32": "f32"}.get(precision, precision)}
+    return openvino.compile_model(graph, "CPU", settings | {"INFERENCE_NUM_THREADS": torch.get_num_threads()})
 
 
 def predict_by_pipeline(checkpoint, files, classes, device):

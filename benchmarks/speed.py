@@ -11,6 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import contenders
@@ -20,6 +21,7 @@ import sffda
 from sffda.cli.process import prepare_process
 from sffda.hardware import DTYPES, choose_precision, matrix_rate
 
+ON_GPU = contenders.DEVICE.type == "cuda"
 PRECISION = choose_precision(contenders.DEVICE)
 IMAGE_OPERATIONS = 2 * 197 * 12 * 12 * 768**2  # the matrix products of one image in a ViT-B/16
 TOKEN_OPERATIONS = 2 * 12 * 12 * 512**2  # and of one token in CLIP's text tower
@@ -101,27 +103,54 @@ def train():
         # Only needed work counts: the last block's other tokens, and padding, do not.
         operations = 3 * (batch * IMAGE_OPERATIONS + (caption_tokens + prompt_tokens) * TOKEN_OPERATIONS) * 11 / 12
         theirs = job("plain_step", *inputs, anchors, PRECISION)
-        ours = job("our_step", *inputs, anchors, PRECISION, "tuned")
+        ours = job("our_step", *inputs, anchors, PRECISION, "default")
         report(f"`full` {name} step", ours, "the plain loop", theirs, operations)
         if anchors == "live":
-            ours = job("our_step", *inputs, anchors, PRECISION, "default")
-            report("the same, without the command's allocator settings", ours, "the plain loop", theirs, operations)
+            variant = "deterministic" if ON_GPU else "plain allocator"
+            ours = job("our_step", *inputs, anchors, PRECISION, variant)
+            change = "with `--deterministic`" if ON_GPU else "without the command's allocator settings"
+            report(f"the same, {change}", ours, "the plain loop", theirs, operations)
 
 
 def predict():
-    for count, size, baselines in ((250, (512, 384), ("loop", "pipeline")), (32, (4000, 3000), ("loop",))):
+    many = 80 if ON_GPU else 1
+    for count, size in ((250 * many, (512, 384)), (32 * many, (4000, 3000))):
         folder = images(count, size)
         ours = command("predict", adapted(), folder)
-        for kind in baselines:
-            theirs = job("baseline_predict", kind, backbone("siglip"), folder, 31, own_clock=False)
-            work = f"`sffda predict`, {count} images of {size[0]}×{size[1]}"
-            report(
-                work,
-                ours,
-                "an fp32 loop" if kind == "loop" else "the zero-shot pipeline",
-                theirs,
-                count * IMAGE_OPERATIONS,
-            )
+        theirs = job("baseline_predict", "loop", backbone("siglip"), folder, PRECISION, own_clock=False)
+        work = f"`sffda predict`, {count:,} images of {size[0]}×{size[1]}"
+        report(work, ours, "a DataLoader loop", theirs, count * IMAGE_OPERATIONS)
+
+
+def start():
+    ours = command("predict", adapted(), images(1))
+    theirs = job("baseline_predict", "pipeline", backbone("siglip"), images(1), PRECISION, own_clock=False)
+    report("`sffda predict`, one image", ours, "the zero-shot pipeline", theirs)
+
+
+def load():
+    for count, size in ((250, (512, 384)), (16, (4000, 3000))):
+        ours, theirs = (job("loading", contender, images(count, size)) for contender in ("ours", "pillow"))
+        report(f"loading {count} JPEGs of {size[0]}×{size[1]}, one core", ours, "a Pillow loop", theirs)
+
+
+def feed(count=50_000):
+    (WORK / "tiny").mkdir()
+    for number, content in enumerate(synthetic.tiny_images(count)):
+        (WORK / f"tiny/{number}.ppm").write_bytes(content)
+    tiny = synthetic.write_backbone(WORK / "tiny-clip", "clip", tiny=True)
+    sffda.SffdaForImageClassification.from_backbone(tiny, synthetic.class_names(31)).save_pretrained(WORK / "tiny-ours")
+    ours = job("feeding", WORK / "tiny-ours", WORK / "tiny")
+    print(f"| the main process of `sffda predict`, {count:,} images | {ours} | | | | |", flush=True)
+
+
+def encode():
+    if ON_GPU or not find_spec("openvino"):
+        print("Skipped `encode`, which is for a CPU and needs the package openvino.", file=sys.stderr)
+        return
+    ours = job("encoding", "ours", adapted(), PRECISION)
+    theirs = job("encoding", "openvino", backbone("siglip"), PRECISION)
+    report(f"encoding {contenders.BATCH} images", ours, "OpenVINO", theirs, contenders.BATCH * IMAGE_OPERATIONS)
 
 
 def python():
@@ -160,7 +189,7 @@ def scale():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (train, predict, python, reuse, scale)}
+    parts = {part.__name__: part for part in (train, predict, start, load, feed, encode, python, reuse, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     chosen = [parts[name] for name in parser.parse_args().parts]

@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import transformers
 from PIL import Image, ImageDraw, ImageFilter
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -21,9 +22,11 @@ def captions(count):
     return [" ".join(rng.choices(WORDS, k=rng.randint(6, 31))) for _ in range(count)]
 
 
-def write_backbone(folder, family):
-    """CLIP ViT-B/16 or SigLIP B/16, with a tokenizer of whole words."""
-    config = transformers.AutoConfig.for_model(family, vision_config={"patch_size": 16})
+def write_backbone(folder, family, tiny=False):
+    """CLIP ViT-B/16 or SigLIP B/16, with a tokenizer of whole words. A `tiny` CLIP still has embeddings of 768."""
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    small = {"text_config": tower, "vision_config": tower | {"image_size": 8, "patch_size": 8}, "projection_dim": 768}
+    config = transformers.AutoConfig.for_model(family, **small if tiny else {"vision_config": {"patch_size": 16}})
     ids = {word: index for index, word in enumerate(["<unk>", "<start>", "<end>", "an", "image", "of", "a", *WORDS], 1)}
     config.text_config.update({"bos_token_id": ids["<start>"], "eos_token_id": ids["<end>"]})
     model = transformers.AutoModel.from_config(config)
@@ -40,6 +43,9 @@ def write_backbone(folder, family):
         model_input_names=["input_ids"],
     )
     images = transformers.CLIPImageProcessorPil() if family == "clip" else transformers.SiglipImageProcessorPil()
+    if tiny:
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+        model.text_model.encoder.layers[0].self_attn.out_proj.weight.data *= 20  # so that words outweigh the end token
     for part in (model, tokenizer, images):
         part.save_pretrained(folder)
     return folder
@@ -58,3 +64,11 @@ def write_images(folder, count, size=(512, 384)):
     texts = {f"{index}.jpg": text for index, text in enumerate(captions(count))}
     folder.with_suffix(".json").write_text(json.dumps(texts))
     return folder
+
+
+def tiny_images(count, seed=0):
+    """The files of 8 × 8 images, each one of a thousand patterns under noise of its own."""
+    patterns = np.random.default_rng(0).integers(128, size=(1000, 192), dtype=np.uint8)
+    rng = np.random.default_rng([1, seed])
+    pixels = patterns[rng.integers(1000, size=count)] + rng.integers(128, size=(count, 192), dtype=np.uint8)
+    return [b"P6 8 8 255\n" + each.tobytes() for each in pixels]

@@ -3,16 +3,19 @@
 import atexit
 import gc
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 
 T = TypeVar("T")
+
+PATIENCE = timedelta(days=7)  # for another process, which may be solving, saving or pushing
 
 
 def state() -> PartialState:
@@ -29,9 +32,16 @@ def _leave_at_exit() -> None:
 
     @atexit.register
     def leave() -> None:
+        _patient_group.cache_clear()
         gc.collect()  # A finished trainer still holds the group, whose threads end only with it.
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@cache
+def _patient_group() -> Any:
+    """All processes. Their own group gives up after ten minutes on CUDA, and the caller may have made it."""
+    return dist.new_group(timeout=PATIENCE)
 
 
 def is_main() -> bool:
@@ -42,26 +52,36 @@ def count() -> int:
     return state().num_processes
 
 
-def share(items: Sequence[T]) -> list[T]:
+def share(items: Sequence[T]) -> Sequence[T]:
     """This process's part of `items`. The parts, in the order of the processes, make up the whole."""
-    return list(items[_span(len(items), state().process_index)])
+    return items[_span(len(items), state().process_index)]
+
+
+def gathered(part: T) -> list[T]:
+    """Each process's `part`, in their order."""
+    parts = [part] * count()
+    if count() > 1:
+        dist.all_gather_object(parts, part, _patient_group())
+    return parts
 
 
 def merged(part: dict[Any, T]) -> dict[Any, T]:
     """The union of all processes' dictionaries."""
-    return {key: value for each in gather_object([part]) for key, value in each.items()}
+    return {key: value for each in gathered(part) for key, value in each.items()}
 
 
 def run_on_main_process(function: Callable[..., T], *arguments: Any) -> T:
     """The main process's result or exception, for all. Machines that round differently must not decide differently."""
     if count() == 1:
         return function(*arguments)
+    group = _patient_group()  # Making it needs every process.
     outcome: list[Any] = [None, None]
     try:
         outcome[0] = function(*arguments) if is_main() else None
     except Exception as error:
         outcome[1] = error
-    result, failure = broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, 0, group)
+    result, failure = outcome
     if failure:
         raise failure
     return result

@@ -5,10 +5,14 @@ import io
 import json
 import os
 import re
+import shutil
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import yaml
@@ -19,6 +23,7 @@ from sffda.errors import UserError
 MAX_BYTES = 2_000_000_000
 MAX_YAML_CHARACTERS = 5_000_000
 MAX_YAML_VALUES = 500_000  # once its aliases are expanded
+ROWS_AT_A_TIME = 1024
 SURROGATE = re.compile("[\ud800-\udfff]")
 # A spreadsheet runs a cell that starts like this. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -168,21 +173,43 @@ def _read_columns(path: Path, lines: list[str], start: int, delimiter: str, head
 
 def format_csv(rows: Sequence[Mapping[str, object]], header: Sequence[str] | None = None) -> str:
     """CSV in which no cell is a formula. `read_csv` returns the cells as they were given."""
+    return "".join(csv_pieces(rows, header))
+
+
+def csv_pieces(rows: Iterable[Mapping[str, object]], header: Sequence[str] | None = None) -> Iterator[str]:
+    """The text of `format_csv`, for rows that need not be in memory all at once."""
+    coming = iter(rows)
+    some = list(islice(coming, ROWS_AT_A_TIME))
+    header = header or list(some[0])
+    yield _csv_lines([header])
+    while some:
+        columns = (_escaped([str(row.get(name, "")) for row in some]) for name in header)
+        yield _csv_lines(zip(*columns, strict=True))
+        some = list(islice(coming, ROWS_AT_A_TIME))
+
+
+def _csv_lines(rows: Iterable[Sequence[str]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, header or list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({column: _escaped(str(cell)) for column, cell in row.items()} for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 
-def encoded(text: str, name: str) -> bytes:
-    """The content of the file `name`. Excel reads a CSV as UTF-8 only if it starts with a byte-order mark."""
-    return text.encode("utf-8-sig" if name.lower().endswith(".csv") and not text.isascii() else "utf-8")
-
-
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(encoded(text, path.name))
+        write_text(partial, text, path.name)
+
+
+def write_text(path: Path, text: str | Iterable[str], name: str) -> None:
+    """For a file that will be called `name`. Excel reads a CSV as UTF-8 only if it starts with a byte-order mark."""
+    with TemporaryFile(dir=path.parent) as spool:  # It has no name, so a run that is killed leaves nothing.
+        is_ascii = True
+        for piece in [text] if isinstance(text, str) else text:
+            is_ascii &= piece.isascii()
+            spool.write(piece.encode())
+        spool.seek(0)
+        with path.open("wb") as file:
+            file.write(BOM_UTF8 if name.lower().endswith(".csv") and not is_ascii else b"")
+            shutil.copyfileobj(spool, file)
 
 
 @contextmanager
@@ -230,8 +257,8 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _escaped(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell
+def _escaped(cells: list[str]) -> list[str]:
+    return [f"'{cell}" if cell[:1] in "'=+-@\t\r" and _FORMULA.match(cell) else cell for cell in cells]
 
 
 def _unescaped(cell: str) -> str:

@@ -78,6 +78,21 @@ def short_of_memory(fix: str) -> Iterator[None]:
         raise UserError(f"Out of memory. {fix}") from error
 
 
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch may refuse cuBLAS without it.
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    filled = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        torch.utils.deterministic.fill_uninitialized_memory = filled  # type: ignore[attr-defined]
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on a GPU, or else in the host's memory."""
     if device.type == "cuda":

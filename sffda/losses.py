@@ -4,7 +4,6 @@
 computes it; docs/methods.md lists the differences.
 """
 
-from math import exp
 from typing import Literal
 
 import torch
@@ -81,9 +80,9 @@ def cmkd_loss(
     return each.sum() if form == "code" else each.mean()
 
 
-def distillation_ramp(progress: float) -> float:
+def distillation_ramp(progress: float | Tensor) -> Tensor:
     """The code's factor on Eq. 9 as training goes from 0 to 1: it rises from 0 to 0.46."""
-    return 2 / (1 + exp(-progress)) - 1
+    return 2 * torch.as_tensor(progress).sigmoid() - 1
 
 
 def discrepancy(student: Tensor, teacher: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
 
 from sffda.errors import UserError
-from sffda.files import encoded, write_atomically
+from sffda.files import replacing, write_atomically, write_text
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +54,15 @@ def check_file_output(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def write_result(path: Path, text: str, command: str) -> None:
+def write_result(path: Path, text: str | Iterable[str], command: str) -> None:
     """Write one file. An earlier one that is not just as `command` left it is kept, under another name."""
     check_file_output(path)
-    manifest = Manifest(path.parent)
-    differs = path.exists() and path.stat().st_size and path.read_bytes() != encoded(text, path.name)
-    if differs and not manifest.owns(path, command):
-        set_aside(path, unused_name(path.with_name(f"{path.stem}-earlier"), path.suffix))
-    write_atomically(path, text)
+    with replacing(path) as partial:
+        write_text(partial, text, path.name)
+        manifest = Manifest(path.parent)
+        differs = path.exists() and path.stat().st_size and digest(path) != digest(partial)
+        if differs and not manifest.owns(path, command):
+            set_aside(path, unused_name(path.with_name(f"{path.stem}-earlier"), path.suffix))
     manifest.record(path, command)
     manifest.save()
 

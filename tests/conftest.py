@@ -9,6 +9,8 @@ os.environ.pop("HF_TOKEN", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["ACCELERATE_MIXED_PRECISION"] = "fp32"  # so that results do not depend on the processor
+if not os.environ.get("SFFDA_TEST_GPU"):  # Most tests compare with a reference that is computed on the CPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from threads, and stall on a busy machine.
 
 import pytest

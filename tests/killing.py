@@ -26,7 +26,7 @@ def _child(line, folder, kill_at, max_file_size):
     os.environ["SFFDA_CACHE"], trainer.SECONDS_BETWEEN_SAVES, writes = str(folder / "cache"), 0, []
 
     def watch(event, arguments):
-        writing = event == "os.rename" or (event == "open" and "w" in str(arguments[1]))
+        writing = event == "os.rename" or (event == "open" and bool({"w", "a"} & set(str(arguments[1]))))
         if writing and str(arguments[0]).startswith(str(folder)):
             if len(writes) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)

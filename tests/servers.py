@@ -104,6 +104,8 @@ class Hub(Handler):
             return self.reply(self.tree(repo))
         if api or file not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.reply(files[file][int(span[1]) : int(span[2]) + 1], 206)
         self.reply(files[file], ETag=f'"{hashlib.sha1(files[file]).hexdigest()}"', X_Repo_Commit=COMMIT)
 
     do_HEAD = do_GET

@@ -13,11 +13,11 @@ from PIL import Image
 import sffda
 from sffda import fast
 from sffda.data import loader
-from sffda.data.loader import ImageDataset
 from sffda.encoders.stock import ImageEncoder, VisionOnlyEncoder
 from sffda.fast import kernels
 from sffda.fast.towers import FastEncoder
-from sffda.features.streams import ImageStream, embed_together
+from sffda.features.encoding import Embedder
+from sffda.features.streams import embed_images
 from tests import tiny
 from tests.helpers import column, load, pixels, same_weights
 from tests.shapes import SHAPES, SIZE, word_tokenizer
@@ -165,8 +165,8 @@ def test_a_vision_only_model_is_a_second_view_of_images_that_are_decoded_once(
     encoders = model.vision, VisionOnlyEncoder.from_pretrained(tmp_path)
     decoded, decode = [], loader.decode
     monkeypatch.setattr(loader, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    images, prepared = ImageDataset(dataset, [encoder.preprocess for encoder in encoders]), {}
-    first, second = embed_together([ImageStream(encoder, images, prepared) for encoder in encoders])
+    (embedded,) = embed_images(list(map(Embedder, encoders)), dataset, range(40))
+    first, second = embedded.views
     assert len(decoded) == 40 and second.shape == (40, encoders[1].dim)
 
     image = Image.open(photos / column(dataset, "file_name")[0])

@@ -21,10 +21,11 @@ import sffda
 from sffda import UserError
 from sffda.config.files import read_config
 from sffda.data.classes import class_finder, read_classes
-from sffda.data.images import UnreadableImage, decode
+from sffda.data.images import decode
 from sffda.data.joining import join_by_path
 from sffda.data.prompts import spoken
 from sffda.data.sources import load_target
+from sffda.data.storage import UnreadableImage
 from sffda.files import format_csv
 from tests import shapes, tiny
 from tests.helpers import FILES, column, command, load

@@ -35,7 +35,7 @@ def test_killed_at_ten_random_moments(clip, captioner, photos, tmp_path):
         assert [
             name for name in RESULTS if (folder / "out" / name).read_bytes() != (whole / "out" / name).read_bytes()
         ] == []
-        assert len(json.loads((folder / "writes.json").read_text())) < len(writes) or moment < 20  # Work was kept.
+        assert len(json.loads((folder / "writes.json").read_text())) < len(writes) or moment < 3  # Work was kept.
         assert not (folder / "out/.sffda").exists()
 
 
@@ -67,10 +67,10 @@ def test_a_full_disk_is_one_line_and_spares_the_earlier_result(clip, photos, cap
 def test_a_killed_predict_spares_its_file_and_continues(clip, photos, tmp_path):
     (tmp_path / "p.csv").write_text(earlier := "file_name,label,score,head,runner_up\n")
     line = "predict", clip, photos, "--output", tmp_path / "p.csv"
-    assert killing.run(line, tmp_path, kill_at=70) == -signal.SIGKILL
+    assert killing.run(line, tmp_path, kill_at=3) == -signal.SIGKILL
     assert (tmp_path / "p.csv").read_text() == earlier
     assert killing.run(line, tmp_path) == 0
-    assert sum(".partial/" in path for path in json.loads((tmp_path / "writes.json").read_text())) == 8
+    assert sum(path.endswith("-shard") for path in json.loads((tmp_path / "writes.json").read_text())) == 1  # of two
     assert read_csv(tmp_path / "p.csv", ["score"]) == [
         (str(score),) for score in column(sffda.predict(clip, photos), "score")
     ]
@@ -79,7 +79,7 @@ def test_a_killed_predict_spares_its_file_and_continues(clip, photos, tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The steps that have been taken. `interrupt` presses Ctrl-C at the eighth."""
-    step = Optimization.step
+    step = Optimization.set_rates
 
     class Steps(list):
         stop = None
@@ -99,7 +99,7 @@ def steps(monkeypatch):
 
     taken = Steps()
     monkeypatch.setattr(trainer, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(Optimization, "step", counted)
+    monkeypatch.setattr(Optimization, "set_rates", counted)
     return taken
 
 

@@ -91,7 +91,7 @@ def test_staleness_starts_from_zero_at_each_calibration(clip, photos, captions):
 def test_these_teachers_do_not_train_the_text_tower(new_model, dataset, anchors):
     run = trainer(new_model(), dataset, DSSG(anchors=anchors))
     batch = first_batch(run)
-    teacher = run.method.teacher(run.model.encode_images(batch.images), batch.rows)
+    teacher = run.method.teacher(run.model.encode_images(batch.images), run.method.anchors(run.model))
     assert reached(teacher.softmax(dim=1).square().sum(), run.model) == {"vision_model"}
 
 

@@ -34,7 +34,7 @@ def test_the_cache_spares_the_users_files_in_its_folder(clip, photos, cache, mon
     mine = contents(cache)
     (cache / f"embeddings/{HASH}/{'f' * 32}").write_bytes(save({"value": torch.ones(9)}))  # as 0.3.0 wrote them
     sffda.adapt(photos, model=clip)
-    assert len(contents(cache)) == len(mine) + 41
+    assert len(contents(cache)) == len(mine) + 3  # that file, and a shard with its index
     command("cache", "--clear")
     assert contents(cache) == mine and FeatureCache().size() == 0
 
@@ -78,7 +78,7 @@ def test_a_folder_without_a_manifest_has_its_files_set_aside(adapt, tmp_path):
 
 def test_a_readme_added_to_an_interrupted_run_is_kept(clip, photos, tmp_path):
     line = "adapt", photos, "--model", clip, "--output", tmp_path / "out"
-    assert killing.run(line, tmp_path, kill_at=10) < 0
+    assert killing.run(line, tmp_path, kill_at=3) < 0
     (tmp_path / "out/README.md").write_text("mine")
     assert killing.run(line, tmp_path) == 0
     assert (tmp_path / "out/earlier-1/README.md").read_text() == "mine"

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import sffda
-from sffda.data.images import UnreadableImage, decode
+from sffda.data.images import decode
+from sffda.data.storage import UnreadableImage
 from tests.shapes import SHAPES
 from tests.test_data import stored
 

@@ -14,9 +14,9 @@ from sffda import UserError
 from sffda.config.settings import Settings
 from sffda.data.captions import read_captions
 from sffda.data.classes import read_classes
-from sffda.data.images import content
 from sffda.data.priors import read_prior
 from sffda.data.sources import load_target
+from sffda.data.storage import content
 from tests.helpers import run
 from tests.shapes import SHAPES
 from tests.test_data import touch, write

@@ -16,9 +16,9 @@ from benchmarks.plain import PlainDSSG
 from sffda.cli import main
 from sffda.data import loader
 from sffda.fast import kernels
-from sffda.features import streams
 from sffda.features.cache import FeatureCache
 from sffda.features.extraction import image_stream
+from sffda.features.shards import DATA_SUFFIX
 from sffda.hardware import choose_precision
 from sffda.methods.base import Batch
 from tests.helpers import column, load_whole, same_weights
@@ -121,10 +121,6 @@ def test_a_compiled_run_equals_an_eager_one(new_model, dataset, monkeypatch):
     assert len(graphs) == 1
 
 
-def test_prefetching_keeps_the_order():
-    assert list(streams.prefetched(str, range(5), torch.device("cuda"))) == list("01234")
-
-
 @pytest.mark.parametrize(
     ("device", "capabilities", "asked", "expected"),
     [
@@ -202,13 +198,14 @@ def test_a_damaged_cache_is_recomputed(clip, photos, captions, cache):
 def test_the_cache_drops_old_activations_first_and_embeddings_last(monkeypatch):
     monkeypatch.setenv("SFFDA_CACHE_GB", "0.000005")
     store = FeatureCache()
-    small, large = store.namespace("embeddings", "f" * 32), store.namespace("activations", "f" * 32)
     new, old, oldest = (digit * 32 for digit in "123")
-    for age, (shelf, key, size) in enumerate([(large, new, 1000), (large, old, 1000), (small, oldest, 10)]):
-        shelf.put({key: torch.zeros(size)})
-        os.utime(shelf.folder / key, (100 - age,) * 2)
+    entries = [("activations", new, 1000), ("activations", old, 1000), ("embeddings", oldest, 10)]
+    for age, (kind, key, size) in enumerate(entries):
+        namespace = store.namespace(kind, "f" * 32)
+        namespace.put([key], torch.zeros(1, size))
+        os.utime(namespace.shards[-1].with_suffix(DATA_SUFFIX), (100 - age,) * 2)
     store.trim()
-    assert (new in large, old in large, oldest in small) == (True, False, True)
+    assert [key in store.namespace(kind, "f" * 32) for kind, key, _ in entries] == [True, False, True]
 
 
 def test_a_run_leaves_the_cache_within_its_limit(clip, photos, captions, monkeypatch):

@@ -9,7 +9,7 @@ import transformers
 
 import sffda
 from sffda import DSSG, Trainer, TrainingArguments
-from sffda.features.extraction import image_stream
+from sffda.fast.towers import FastEncoder
 from sffda.methods.base import Batch
 from sffda.training.freezing import trained_weights
 from tests import shapes
@@ -23,7 +23,7 @@ def trainer(model, dataset, method=None, **arguments):
 
 def first_batch(trainer):
     rows = list(range(0, 40, 5))
-    return Batch(trainer.images.batch(rows), trainer.captions.batch(rows), torch.tensor(rows))
+    return Batch(trainer.images.load(rows), trainer.captions.batch(rows), torch.tensor(rows))
 
 
 def reached(loss, model):
@@ -40,7 +40,7 @@ def test_the_teacher_trains_the_text_tower_in_dssg_but_not_in_pac(new_model, dat
     run = trainer(new_model(), dataset, DSSG(anchors=anchors), train=train)
     run.method.before_step(0, 5)
     batch = first_batch(run)
-    teacher = run.method.teacher(run.model.encode_images(batch.images), batch.rows)
+    teacher = run.method.teacher(run.model.encode_images(batch.images), run.method.anchors(run.model))
     assert reached(teacher.softmax(dim=1).square().sum(), run.model) == parts
 
 
@@ -87,9 +87,13 @@ def test_after_a_calibration_pac_has_the_teacher_of_dssg(new_model, dataset):
     live.attach(run.model)
     batch = first_batch(run)
     images = run.model.encode_images(batch.images)
-    assert not torch.allclose(run.method.teacher(images, batch.rows), live.teacher(images, batch.rows), atol=1e-3)
+
+    def teacher(method):
+        return method.teacher(images, method.anchors(run.model))
+
+    assert not torch.allclose(teacher(run.method), teacher(live), atol=1e-3)
     run.method.before_step(5, 5)
-    torch.testing.assert_close(run.method.teacher(images, batch.rows), live.teacher(images, batch.rows))
+    torch.testing.assert_close(teacher(run.method), teacher(live))
 
 
 def test_the_image_only_head_ends_on_fresh_prototypes(new_model, dataset):
@@ -107,16 +111,19 @@ def test_dssg_and_pac_give_different_towers(new_model, dataset):
 
 
 @pytest.mark.parametrize("anchors", ["live", "pac"])
-def test_cached_steps_equal_uncached_ones(new_model, dataset, anchors):
+def test_cached_steps_equal_uncached_ones(new_model, dataset, anchors, monkeypatch):
     runs = [
         trainer(new_model(), dataset, DSSG(anchors=anchors), optimizer="sgd", learning_rate=1e-3, max_steps=3)
         for _ in range(2)
     ]
     runs[0].images.embeddings(), runs[0].captions.embeddings()
-    runs[0].images.load = runs[0].captions.load = None  # Only the cache is left to it.
-    runs[1].images.batch, runs[1].captions.batch = runs[1].images.load, runs[1].captions.load
+    with monkeypatch.context() as patch:  # Only the cache is left to it.
+        patch.setattr("sffda.data.loader.decode", None)
+        patch.setattr(runs[0].captions, "load", None)
+        cached = runs[0].train()
+    monkeypatch.setattr(FastEncoder, "has_prefix", False)
     runs[1].method.anchors.prompts = runs[1].model.tokenize_prompts()
-    torch.testing.assert_close(runs[0].train(), runs[1].train(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(cached, runs[1].train(), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict())
 
 
@@ -157,12 +164,6 @@ def test_mixed_precision_follows_fp32(new_model, dataset, precision):
     exact, mixed = (trainer(new_model(), dataset, precision=each).train() for each in ("fp32", precision))
     assert mixed != exact
     torch.testing.assert_close(mixed, exact, atol=0.05, rtol=0.1)
-
-
-def test_augmentation_is_seeded(new_model, dataset):
-    stream = image_stream(new_model().vision, dataset)
-    assert torch.equal(stream.load([3], "crop", "a")[0], stream.load([1, 3], "crop", "a")[1])
-    assert not torch.equal(stream.load([3], "crop", "a"), stream.load([3], "crop", "b"))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

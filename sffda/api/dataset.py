@@ -10,9 +10,10 @@ import datasets
 from huggingface_hub import DatasetCardData, HfApi
 
 from sffda.data.classes import ClassSpec, read_classes
-from sffda.data.images import UnreadableImage, content, decode
+from sffda.data.images import decode
 from sffda.data.metadata import without_metadata
 from sffda.data.sources import Data, load_target
+from sffda.data.storage import UnreadableImage, content
 from sffda.data.tables import SPLIT
 from sffda.data.target import Target
 from sffda.errors import UserError

@@ -74,6 +74,7 @@ def evaluate(
     truth = [label and min(label, len(classes_or_none) - 1) for label in truth]  # "other" is then "unknown"
     metrics = _run_metrics(model)
     learned_from = set(metrics.get("learned_from", {}).values())
+    target = target.keyed()
     keys = image_keys(target.dataset)
     truth = [None if key in learned_from else label for key, label in zip(keys, truth, strict=True)]
     if all(label is None for label in truth) and not to_label:

@@ -1,7 +1,7 @@
 """`sffda.predict`: a model's labels for a set of images."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from sffda.data.description import describe_inputs
 from sffda.data.sources import Data, load_target
 from sffda.data.target import Target
 from sffda.errors import UserError
-from sffda.evaluation.classifying import classify_all
+from sffda.evaluation.classifying import classify_in_parts
 from sffda.hardware import Hardware, choose_hardware
 from sffda.hub.loading import kind_of, load_adapted, load_backbone, load_classifier
 
@@ -42,21 +42,33 @@ def predict(
     there is a caption and the model has one. `classes` and `template` are for a stock backbone, which classifies
     zero-shot. The other keywords are the flags of `sffda predict`.
     """
+    return list(iterate_predictions(model, data, classes, template, precision, device, **options))
+
+
+def iterate_predictions(
+    model: Model,
+    data: Data,
+    classes: ClassSpec | None = None,
+    template: Templates = None,
+    precision: Precision = "auto",
+    device: str | None = None,
+    **options: Any,
+) -> Iterator[dict[str, Any]]:
+    """The rows of `predict`, a few thousand at a time."""
     hardware = choose_hardware(precision, device)
     opened, target = open_inputs(model, data, classes, template, hardware, InputOptions(**options))
-    result = classify_all(opened, target, hardware)
-    return result.final.rows([target.file_names[row] for row in result.rows], opened.class_names)
+    for part in classify_in_parts(opened, target, hardware):
+        yield from part.final.rows([target.file_names[row] for row in part.rows], opened.class_names)
 
 
 def open_inputs(
     model: Model, data: Data, classes: ClassSpec | None, template: Templates, hardware: Hardware, options: InputOptions
 ) -> tuple[Classifier, Target]:
     """The model, and the images with any captions that it can use."""
-    target = load_target(data, **options.data_options)
+    target = load_target(data, one_pass=True, **options.data_options)
     opened = open_model(model, target, hardware.device, classes, template)
     prompts = opened.config.class_prompts if isinstance(opened, SffdaForImageClassification) else ()
     describe_inputs(target, opened.class_names, prompts)
-    target = target.keyed()
     if not opened.reads_captions and (options.makes_captions or any(target.captions)):
         log.info("This model has no student head that reads captions, so none are used.")
     elif options.makes_captions:
@@ -74,5 +86,5 @@ def open_model(
     if classes is not None or template is not None:
         raise UserError("An adapted model has its own classes and prompts. Leave out --classes and --template.")
     if isinstance(model, str | Path):
-        return load_adapted(model) if kind == "adapted" else load_classifier(model)
+        return load_adapted(model, needs_tokenizer=False) if kind == "adapted" else load_classifier(model)
     return model

@@ -7,8 +7,9 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from sffda.data.images import EXTENSIONS, content, open_image
+from sffda.data.images import EXTENSIONS, open_image
 from sffda.data.sources import Data
+from sffda.data.storage import content
 from sffda.errors import UserError
 from sffda.files import writing
 from sffda.progress import progress_bar

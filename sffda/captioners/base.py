@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from PIL import Image
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from sffda import distributed
 from sffda.config.captioning import CaptionOptions
-from sffda.data.images import UnreadableImage, decode
+from sffda.data.images import decode
+from sffda.data.storage import UnreadableImage
 from sffda.data.target import Target, image_keys
 from sffda.errors import UserError
-from sffda.features.cache import CacheNamespace, FeatureCache
+from sffda.features.cache import FeatureCache, single_file_value
+from sffda.features.shards import CacheNamespace
 from sffda.files import SURROGATE
 from sffda.hashing import fingerprint
 from sffda.progress import progress_bar
@@ -65,7 +68,7 @@ class Captioner(ABC):
             "Raise --caption-tokens, or choose a model that answers at once."
         )
 
-    def _batch(self, target: Target, rows: list[int]) -> dict[int, str]:
+    def _batch(self, target: Target, rows: Sequence[int]) -> dict[int, str]:
         some = target.dataset.select(rows)
         keys = image_keys(some)
         found = {key: caption for key in keys if (caption := self._cached(key))}
@@ -79,12 +82,16 @@ class Captioner(ABC):
                 log.warning("Did not caption %r: %s.", target.file_names[row], error)
         for answers in self.describe(images) if images else ():
             texts = {key: text for key, answer in answers.items() if (text := without_thoughts(answer))}
-            self.cache.put({key: torch.tensor(list(text.encode()), dtype=torch.uint8) for key, text in texts.items()})
+            self._keep(texts)
             found |= texts
             if any("<think>" in answer for key, answer in answers.items() if key not in texts):
                 raise self.out_of_tokens()
         return {row: found[key] for row, key in zip(rows, keys, strict=True) if key in found}
 
+    def _keep(self, texts: dict[str, str]) -> None:
+        if rows := [torch.tensor(list(text.encode()), dtype=torch.uint8) for text in texts.values()]:
+            self.cache.put(list(texts), pad_sequence(rows, batch_first=True, padding_value=ord(" ")))
+
     def _cached(self, key: str) -> str:
-        kept = self.cache.get(key)
+        kept = self.cache.get([key]).get(key, single_file_value(self.cache, key))
         return "" if kept is None else without_thoughts(kept.numpy().tobytes().decode(errors="ignore"))

@@ -15,7 +15,7 @@ from sffda import fast
 from sffda.classifiers.encoders import HasEncoders
 from sffda.classifiers.publishing import code_files, read_documents, upload
 from sffda.config.files import read_config
-from sffda.data.loader import Preprocessor
+from sffda.data.preprocessing import Preprocessor
 from sffda.data.prompts import DEFAULT_TEMPLATE, UNKNOWN, fill_templates, spoken
 from sffda.encoders.backbones import full_name, load_dual_encoder, model_type
 from sffda.encoders.base import Inputs

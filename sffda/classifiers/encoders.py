@@ -58,4 +58,5 @@ class HasEncoders:
         """An encoder that does not train is all prefix, but for its last block."""
         tail = 1 if encoder not in self.trained_encoders else args.tail_blocks if args.train == "tail" else None
         split = None if tail is None else max(len(encoder.blocks) - tail, 0)
-        return encoder.configured(split=split, checkpointing=args.activation_checkpointing)
+        static_shapes = encoder.device.type == "cuda" if args.static_shapes is None else args.static_shapes
+        return encoder.configured(split=split, checkpointing=args.activation_checkpointing, static_shapes=static_shapes)

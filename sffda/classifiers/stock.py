@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageClassification
 
 from sffda.classifiers.encoders import HasEncoders
-from sffda.data.loader import Preprocessor, load_image_processor
+from sffda.data.preprocessing import Preprocessor, load_image_processor
 from sffda.encoders.stock import SAFE_LOADING, ClassifierEncoder
 from sffda.models.modeling_sffda import Views
 

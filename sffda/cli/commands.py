@@ -1,16 +1,18 @@
 """What each command does. Results go to stdout, and all else to stderr."""
 
 import json
+import sys
 from codecs import BOM_UTF8
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import sffda
-from sffda.api.label_studio import format_tasks
+from sffda.api.label_studio import task_lines
 from sffda.cli.process import is_main, prepare_process
 from sffda.config.settings import Settings
 from sffda.errors import UserError
-from sffda.files import format_csv
+from sffda.files import csv_pieces, format_csv
 from sffda.manifest import Manifest, check_file_output, write_result
 
 DEFAULT_OUTPUT = "sffda-output"
@@ -31,12 +33,15 @@ def predict(output: Path | None = None, overwrite: bool = False, format: str = "
     if output:
         _check_predictions_file(output, overwrite)
     prepare_process()
-    rows = sffda.predict(**options)
-    text = format_csv(rows) if format == "csv" else format_tasks(rows)
-    if not output:
-        _say(text.removesuffix("\n"))
-    elif is_main():
+    from sffda.api.predict import iterate_predictions
+
+    text = (csv_pieces if format == "csv" else task_lines)(iterate_predictions(**options))
+    if not is_main():
+        deque(text, maxlen=0)  # It still has its share to compute.
+    elif output:
         write_result(output, text, "predict")
+    else:
+        sys.stdout.writelines(text)
 
 
 def _check_predictions_file(path: Path, overwrite: bool) -> None:

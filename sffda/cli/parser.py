@@ -113,8 +113,13 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
 
     export = command(commands.export)
     export.add_argument("model", metavar="MODEL", help="An adapted model.")
-    export.add_argument("data", nargs="?", metavar="DATA", help="Images to check it on. By default, the run's own.")
-    export.add_argument("--format", choices=("onnx", "stock"), help="The classifier (default), or its backbone alone.")
+    export.add_argument("data", nargs="?", metavar="DATA", help="Images to fit and check on. By default, the run's.")
+    export.add_argument(
+        "--format",
+        choices=("onnx", "int8", "small", "stock"),
+        help="The classifier as ONNX (default), the same in int8, a stock one on a small encoder, or its backbone.",
+    )
+    export.add_argument("--encoder", metavar="ID", help="That of --format small. By default, facebook/dinov2-small.")
     export.add_argument("--output", required=True, metavar="DIR", help="The folder for the export.")
     _add_flags(export, _named("overwrite"))
     _add_groups(export, data=_DATA)
@@ -147,7 +152,7 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     reproduce = command(commands.reproduce)
     reproduce.add_argument("benchmark", metavar="BENCHMARK", help="Such as office-31, office-home or visda.")
     reproduce.add_argument("--table", help="Which of the papers' tables or figures. Default: main.")
-    reproduce.add_argument("--root", metavar="DIR", help="The benchmark, with a folder or a list file for each domain.")
+    reproduce.add_argument("--root", metavar="DATA", help="A folder of the benchmark's domains, or a Hub dataset.")
     reproduce.add_argument("--captions", metavar="DIR", help="The folder of the domains' caption files.")
     reproduce.add_argument("--output", metavar="DIR", help="The folder for runs and results. Default: sffda-reproduce.")
     for name in ("method", "domain", "backbone", "seed"):

@@ -41,6 +41,9 @@ class DataOptions(Options):
     revision: str | None = None
     """A Hub dataset's branch, tag or commit."""
 
+    streaming: bool = False
+    """Read a Hub dataset's parquet or tar shards over the network as they are needed, without downloading it."""
+
     filter: Annotated[Texts | None, BeforeValidator(_conditions)] = None
     """Keep a dataset's rows with COLUMN=VALUE. Repeat the flag for more values or columns."""
 

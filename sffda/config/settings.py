@@ -90,7 +90,7 @@ class RunOptions(InputOptions):
     """As --unknown, if you know that a large share are. It rejects many images even from a clean set."""
 
     max_images: int | None = Field(None, ge=2)
-    """Adapt on a seeded sample of this many images. All of them are still predicted."""
+    """Adapt on a seeded sample of this many images, by default as many as suit the memory. All are still predicted."""
 
     teacher_error: tuple[float, float] | None = None
     """LOW,HIGH in percent: what you know of the image-only head's error, for the student's risk certificate."""

@@ -91,8 +91,14 @@ class TrainingArguments(Options):
     device: str | None = None
     """Such as cpu, cuda, cuda:1 or mps. By default, a GPU if there is one."""
 
+    static_shapes: bool | None = None
+    """Give every step the same shapes, so that CUDA can replay it as one graph. By default, only on CUDA."""
+
     compile: bool | None = None
-    """Run the image tower's blocks through torch.compile. By default, only in a long run on CUDA."""
+    """Run the towers' blocks through torch.compile. By default, only in a long run on CUDA."""
+
+    deterministic: bool = False
+    """Train with torch's deterministic algorithms, so that equal runs on CUDA give equal weights. A CPU's always do."""
 
     evaluate_every: PositiveInt | None = None
     """Record each head's answers once in this many epochs. Labels score them only after the run."""

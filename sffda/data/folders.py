@@ -3,8 +3,8 @@
 import io
 import mimetypes
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from sffda.data.images import EXTENSIONS, looks_like_image
 
@@ -17,12 +17,14 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
-def is_image(name: str, file: Path | io.BytesIO) -> bool:
-    """By its suffix or, where that tells nothing, by its header."""
-    suffix = PurePosixPath(name).suffix.lower()
+def is_image(name: str, where: Path | Callable[[], bytes]) -> bool:
+    """By its suffix or, where that tells nothing, by its header. It is below the folder `where`, or that reads it."""
+    suffix = name[name.rfind(".") :].lower()
     if suffix in EXTENSIONS or suffix in _RAW or suffix in mimetypes.types_map:
         return suffix in EXTENSIONS
-    return (isinstance(file, io.BytesIO) or file.is_file()) and looks_like_image(file)
+    if isinstance(where, Path):
+        return (where / name).is_file() and looks_like_image(where / name)
+    return looks_like_image(io.BytesIO(where()))
 
 
 def list_files(root: Path) -> list[str]:
@@ -31,12 +33,17 @@ def list_files(root: Path) -> list[str]:
 
 
 def _walk(folder: Path, prefix: str, visited: set[Path]) -> Iterator[str]:
-    entries = [entry for entry in os.scandir(folder) if not is_litter(entry.name)]
-    # Real folders go first, so that one is never listed under the name of a link to it.
-    for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name)):
-        path = Path(entry.path)
-        if not path.is_dir():
+    folders = []
+    for entry in os.scandir(folder):
+        if is_litter(entry.name):
+            continue
+        if Path(entry).is_dir() if entry.is_symlink() else entry.is_dir():  # Only the first forgives a loop of links.
+            folders.append(entry)
+        else:
             yield prefix + entry.name
-        elif (real := path.resolve()) not in visited and real not in folder.resolve().parents:
+    # Real folders go first, so that one is never listed under the name of a link to it.
+    for entry in sorted(folders, key=lambda entry: (entry.is_symlink(), entry.name)):
+        real = Path(entry).resolve()
+        if real not in visited and real not in folder.resolve().parents:
             visited.add(real)
-            yield from _walk(path, f"{prefix}{entry.name}/", visited)
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", visited)

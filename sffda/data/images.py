@@ -1,19 +1,15 @@
 """From a stored image to the pixels that a person would see."""
 
 import io
-import random
 import threading
 import warnings
-import zipfile
 from contextlib import nullcontext
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
 
-import xxhash
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from sffda.data.storage import StoredImage, UnreadableImage, content
 from sffda.errors import first_line
 from sffda.models.image_processing import as_viewed
 
@@ -24,34 +20,16 @@ MAX_PIXELS_BY_FORMAT = {
 }
 MANY_PIXELS = 60_000_000  # Such images are decoded one at a time.
 MAX_ASPECT = 1000  # CLIP's processor scales the short side up.
-MAX_BYTES = 1_000_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM", "HEIF")
 _SUFFIXES = ".avif .bmp .gif .heic .heif .hif .jfif .jp2 .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp"
 EXTENSIONS = frozenset(_SUFFIXES.split())
 
-Augmentation = Literal["none", "flip", "crop"]
-StoredImage = dict[str, Any]  # An undecoded cell of a `datasets.Image` column: "path" and "bytes".
-
 _ONE_LARGE_IMAGE = threading.Lock()
 
 
-class UnreadableImage(Exception):
-    """The file is missing, empty, cut short, too large or not an image."""
-
-
-def digest(image: StoredImage) -> str | None:
-    """A hash of the file's content, if it can be read."""
-    try:
-        return xxhash.xxh3_128_hexdigest(content(image))
-    except UnreadableImage:
-        return None
-
-
 def decode(image: StoredImage, size: int, key: str | None = None) -> Image.Image:
-    """The image as a viewer shows it, for a model that will shrink it to `size`. `key` is its earlier `digest`."""
-    stored = content(image)
-    if key and key != xxhash.xxh3_128_hexdigest(stored):
-        raise UnreadableImage("it changed during the run")
+    """The image as a viewer shows it, for a model that will shrink it to `size`. `key` is its earlier hash."""
+    stored = content(image, key)
     try:
         opened = open_image(stored)
         with _ONE_LARGE_IMAGE if opened.width * opened.height > MANY_PIXELS else nullcontext():
@@ -90,40 +68,3 @@ def looks_like_image(file: Path | io.BytesIO) -> bool:
 
 def is_blank(image: Image.Image) -> bool:
     return image.getcolors(1) is not None
-
-
-def augment(image: Image.Image, kind: Augmentation, size: int, rng: random.Random) -> Image.Image:
-    """The paper's training view: `crop` takes 224 of 256 pixels at random, and both kinds flip half the images."""
-    if kind == "crop":
-        larger = size * 256 // 224
-        left = rng.randint(0, larger - size)
-        top = rng.randint(0, larger - size)
-        image = image.resize((larger, larger), Image.Resampling.BILINEAR).crop((left, top, left + size, top + size))
-    return ImageOps.mirror(image) if kind != "none" and rng.random() < 0.5 else image
-
-
-def content(image: StoredImage | None) -> bytes:
-    if image is None:
-        raise UnreadableImage("an empty cell")
-    if image["bytes"] is not None:
-        return image["bytes"]
-    try:
-        member, _, archive = str(image["path"]).removeprefix("zip://").partition("::")
-        if str(image["path"]).startswith("zip://"):  # as `datasets` names the images of a zipped dataset
-            opened = _open_zip(archive, Path(archive).stat().st_mtime_ns)
-            _check_size(opened.getinfo(member).file_size)
-            return opened.read(member)
-        _check_size(size := Path(image["path"]).stat().st_size)
-        return Path(image["path"]).read_bytes() if size else b""  # Reading a pipe would wait for ever.
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise UnreadableImage(getattr(error, "strerror", None) or first_line(error)) from None
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise UnreadableImage(f"it is larger than {MAX_BYTES / 1e9:g} GB")
-
-
-@lru_cache(maxsize=8)
-def _open_zip(path: str, modified: int) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import PurePosixPath
 
 from sffda.errors import examples
@@ -28,7 +29,11 @@ class Layout:
 
 
 def read_layout(file_names: Sequence[str]) -> Layout:
-    folders = [_without_containers(PurePosixPath(name).parts[:-1]) for name in file_names]
+    @cache
+    def parts(folder: str) -> Folders:
+        return _without_containers(PurePosixPath(folder).parts)
+
+    folders = [parts(name[: name.rfind("/") + 1]) for name in file_names]
     while tops := {path[0] for path in folders if path}:
         splits = {top for top in tops if top.lower() in _SPLITS}
         wraps = len(tops) == 1 and any(len(path) > 1 for path in folders)
@@ -37,7 +42,8 @@ def read_layout(file_names: Sequence[str]) -> Layout:
         if doubt := _doubt_about_splits(folders):
             return Layout(folders, [], doubt)
         # Beside `train/` and `test/`, a folder such as `to_predict/` is one more split.
-        folders = [path[1:] for path in folders]
+        shorter = {path: path[1:] for path in set(folders)}
+        folders = [shorter[path] for path in folders]
 
     nested = [path for path in folders if len(path) > 1]
     in_split = [path for path in nested if path[0].lower() in _SPLITS]

@@ -1,104 +1,125 @@
-"""From stored images to batches of pixels. Nothing here holds a model."""
+"""From stored images to batches of bytes, in worker processes where that pays. Nothing here holds a model."""
 
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import datasets
+import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import Dataset, default_collate
 
-# At the top level of transformers 5.17, this name demands torchvision, which it does not need.
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from sffda.data.images import decode, is_blank
+from sffda.data.preprocessing import Preprocessor, Sample, Stretch
+from sffda.data.storage import StoredImage, UnreadableImage, content, content_key, unreadable_key
+from sffda.data.target import KEY, stored_images
+from sffda.data.workers import fits_shared_memory, in_workers, worker_count
 
-from sffda.data.images import Augmentation, StoredImage, UnreadableImage, augment, decode, is_blank
-from sffda.data.target import image_keys, stored_images
-from sffda.hardware import to_device
-
-# These only rescale and normalise once they have resized.
-_PLAIN_PROCESSORS = ("BitImageProcessor", "CLIPImageProcessor", "SiglipImageProcessor", "ViTImageProcessor")
-
-Sample = dict[str, Tensor]  # what a processor makes of one image
+Rows = Sequence[int]
 
 
-def load_image_processor(source: str | Path, **hub_options: Any) -> Any:
-    """Left to choose, transformers would resize differently where torchvision is installed."""
-    return AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=False, **hub_options)
-
-
-class Preprocessor:
-    """An image processor whose arithmetic, which is slow and holds the GIL, waits for the batch and the device.
+@dataclass(frozen=True)
+class ImageBatch:
+    """Some rows of a dataset.
 
     Attributes:
-        size: The side of the images that it makes.
+        keys: A hash of each one's content.
+        decoded: The places in the batch of those that were decoded.
+        views: For each preprocessor, its stacked samples of those.
+        unreadable: By place, why an image cannot be read. A black one stands in for it.
+        blank: The places of the images of one colour.
     """
 
-    def __init__(self, processor: Any, size: int | None = None) -> None:
-        self.processor = processor
-        self.is_plain = type(processor).__name__.removesuffix("Pil") in _PLAIN_PROCESSORS
-        self.size: int = size or self(Image.new("RGB", (8, 8)))["pixel_values"].shape[-1]
+    rows: Rows
+    keys: list[str]
+    decoded: list[int]
+    views: list[dict[str, Any]]
+    unreadable: dict[int, str]
+    blank: list[int]
 
-    @property
-    def recipe(self) -> object:
-        return type(self.processor).__name__, self.processor.to_json_string()
+    def converted(self, convert: Callable[[Any], Any]) -> Self:
+        return replace(self, views=[{name: convert(values) for name, values in view.items()} for view in self.views])
 
-    def __call__(self, image: Image.Image) -> Sample:
-        postponed = {"do_rescale": False, "do_normalize": False} if self.is_plain else {}
-        return {name: values[0] for name, values in self.processor(image, return_tensors="pt", **postponed).items()}
-
-    def collate(self, samples: list[Sample], device: torch.device) -> Tensor | dict[str, Tensor]:
-        """The pixel values or, for a model that takes more than those, all of its inputs."""
-        batch = {name: to_device(values, device) for name, values in default_collate(samples).items()}
-        pixels = batch["pixel_values"] = batch["pixel_values"].float()
-        if self.is_plain and self.processor.do_rescale:
-            pixels *= self.processor.rescale_factor
-        if self.is_plain and self.processor.do_normalize:
-            moments = torch.tensor([self.processor.image_mean, self.processor.image_std]).view(2, -1, 1, 1)
-            mean, deviation = to_device(moments, device)
-            pixels.sub_(mean).div_(deviation)
-        return batch if len(batch) > 1 else pixels
+    def pin_memory(self) -> Self:
+        """The DataLoader calls this, in a thread of its own."""
+        return self.converted(lambda values: torch.as_tensor(values).pin_memory())
 
 
-class ImageDataset(Dataset[list[Sample]]):
-    """A dataset's `image` column. Each image is decoded once, and prepared for each of the `preprocessors`.
+class _Loaded(NamedTuple):
+    key: str
+    samples: list[Sample]
+    fault: str = ""
+    is_blank: bool = False
 
-    Attributes:
-        keys: A hash of each image's content.
-        unreadable: By key, why an image cannot be read. A black one stands in for it.
-        blank: The keys of the images of one colour.
+
+class ImageDataset:
+    """A dataset's `image` column. Each image is read once, decoded once, and prepared for each of the `preprocessors`.
+
+    Args:
+        known: For each user of the images, the keys of those that it does not need. What none needs is not decoded.
     """
 
-    def __init__(self, dataset: datasets.Dataset, preprocessors: Sequence[Preprocessor]) -> None:
+    def __init__(
+        self,
+        dataset: datasets.Dataset,
+        preprocessors: Sequence[Preprocessor | Stretch],
+        known: Sequence[Container[str]] = (),
+    ) -> None:
         self.images = stored_images(dataset)
-        self.keys = image_keys(dataset)
         self.preprocessors = list(dict.fromkeys(preprocessors))
-        self.unreadable: dict[str, str] = {}
-        self.blank: set[str] = set()
+        self.known = known
 
-    def __len__(self) -> int:
-        return len(self.keys)
+    def batches(self, plan: Iterable[Rows], count: int, size: int, device: torch.device) -> Iterator[ImageBatch]:
+        """The `count` batches of the `plan`, which have up to `size` rows. A CPU needs its cores for the encoder."""
+        workers = worker_count(count, needed=device.type != "cpu")
+        value_bytes = sum(each.size**2 * (4 if each.is_plain else 12) for each in self.preprocessors)
+        load = partial(self._for_transport, workers > 0 and fits_shared_memory(workers, size * value_bytes))
+        for batch in in_workers(load, plan, workers, pin_memory=device.type == "cuda"):
+            yield batch.converted(torch.as_tensor)
 
-    def __getitem__(self, row: int) -> list[Sample]:
-        return self.prepare([row])[0]
+    def load(self, rows: Rows, everything: bool = False) -> ImageBatch:
+        """One batch, in this process. It may be asked to decode `everything`, whatever is known."""
+        return self._stacked(rows, everything).converted(torch.as_tensor)
 
-    def prepare(self, rows: Sequence[int], augmentation: Augmentation = "none", seed: str = "") -> list[list[Sample]]:
-        """For each row, a sample for each preprocessor."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(pool.map(partial(self._prepare, augmentation, seed), rows, self.images[list(rows)]["image"]))
+    def _for_transport(self, shared_memory: bool, rows: Rows) -> ImageBatch:
+        """Arrays leave a worker through a pipe, and tensors through shared memory."""
+        return self.load(rows) if shared_memory else self._stacked(rows, everything=False)
 
-    def _prepare(self, augmentation: Augmentation, seed: str, row: int, stored: StoredImage) -> list[Sample]:
+    def _stacked(self, rows: Rows, everything: bool) -> ImageBatch:
+        columns = self.images[rows if isinstance(rows, range) else list(rows)]
+        arguments = partial(self._load, everything), rows, columns["image"], columns.get(KEY, [None] * len(rows))
+        threads = min(torch.get_num_threads(), len(rows))
+        with ThreadPoolExecutor(threads) as pool:
+            loaded = list(pool.map(*arguments) if threads > 1 else map(*arguments))
+        decoded = [place for place, each in enumerate(loaded) if each.samples]
+        views = zip(*(loaded[place].samples for place in decoded), strict=True)
+        return ImageBatch(
+            rows,
+            [each.key for each in loaded],
+            decoded,
+            [{name: np.stack([sample[name] for sample in view]) for name in view[0]} for view in views],
+            {place: each.fault for place, each in enumerate(loaded) if each.fault},
+            [place for place, each in enumerate(loaded) if each.is_blank],
+        )
+
+    def _load(self, everything: bool, row: int, image: StoredImage, key: str | None) -> _Loaded:
         size = self.preprocessors[0].size
+        if key and not (everything or self._is_needed(key)):
+            return _Loaded(key, [])
         try:
-            image = decode(stored, size, self.keys[row])
-            if is_blank(image):
-                self.blank.add(self.keys[row])
+            stored = content(image, key)
+            key = key or content_key(stored)
+            if not (everything or self._is_needed(key)):
+                return _Loaded(key, [])
+            decoded = decode(image | {"bytes": stored}, size)
         except UnreadableImage as error:
-            self.unreadable[self.keys[row]] = str(error)
-            image = Image.new("RGB", (size, size))
-        image = augment(image, augmentation, size, random.Random(f"{seed} {row}"))
+            return _Loaded(key or unreadable_key(row), self._prepare(Image.new("RGB", (size, size))), str(error))
+        return _Loaded(key, self._prepare(decoded), is_blank=is_blank(decoded))
+
+    def _is_needed(self, key: str) -> bool:
+        return not (self.known and all(key in keys for keys in self.known))
+
+    def _prepare(self, image: Image.Image) -> list[Sample]:
         return [preprocess(image) for preprocess in self.preprocessors]

@@ -4,7 +4,7 @@ import io
 
 from PIL import Image
 
-from sffda.data.images import StoredImage
+from sffda.data.storage import StoredImage
 from sffda.models.image_processing import as_viewed
 
 

@@ -3,9 +3,10 @@
 import glob
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import datasets
 import pyarrow.parquet
@@ -15,48 +16,81 @@ from huggingface_hub.errors import HTTPError
 
 from sffda.config.data import DataOptions
 from sffda.data.captions import caption_text
+from sffda.data.parquet import has_small_groups, is_image_feature, read_in_place
 from sffda.data.prompts import spoken
+from sffda.data.storage import own_name
 from sffda.data.target import FEATURES, Target, as_clues, with_text_column
 from sffda.errors import UserError, examples, first_line, suggestion
+
+T = TypeVar("T")
 
 SPLIT = "target"  # the one that `sffda dataset` writes
 
 
-def open_table(source: str | Path, options: DataOptions) -> datasets.Dataset:
-    """A Hub id, a parquet file, or a folder of parquet files or from `save_to_disk`."""
-    try:
+def open_table(source: str | Path, options: DataOptions, in_place: bool = False) -> datasets.Dataset:
+    """A Hub id, a parquet file, or a folder of parquet files or from `save_to_disk`.
+
+    Local parquet is copied into the cache of `datasets`, unless it may be read `in_place`, which is slow out of order.
+    """
+    with _explained(source):
         if isinstance(source, str):
             loaded = datasets.load_dataset(source, options.subset, split=options.split, revision=options.revision)
-        else:
-            loaded = _load_local(source, options.subset)
+            return loaded if isinstance(loaded, datasets.Dataset) else _chosen_split(loaded, source, options)
+        return _load_local(source, options, in_place)
+
+
+def streamed_files(source: str, options: DataOptions) -> tuple[list[str], datasets.Features | None]:
+    """The addresses of a Hub dataset's shards, and the features that its card gives."""
+    with _explained(source):
+        builder = datasets.load_dataset_builder(source, options.subset, revision=options.revision)
+    files = list(_chosen_split(builder.config.data_files, source, options))
+    if {Path(file).suffix for file in files} not in ({".parquet"}, {".tar"}):
+        raise UserError(f"{source} is neither parquet nor plain tar shards. Leave out --streaming, to download it.")
+    return files, builder.info.features
+
+
+@contextmanager
+def _explained(source: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
     except (OSError, ValueError, RuntimeError, HTTPError, DatasetGenerationError) as error:
         if isinstance(source, Path):
             raise UserError(f"Cannot read the dataset {source}: {first_line(error)}. Check the files.") from error
         fix = "Give its images." if isinstance(error, RuntimeError) else "Check the name, the network and your token."
         message = f"There is no folder {source!r}, and the Hub dataset did not load: {first_line(error)}. {fix}"
         raise UserError(message) from error
-    if isinstance(loaded, datasets.Dataset):
-        return loaded
-    split = options.split or (next(iter(loaded)) if len(loaded) == 1 else SPLIT)
-    if split not in loaded and not (split == SPLIT and len(loaded) == 1):
-        raise UserError(f"{source} has the splits {examples(loaded, 8)}. Choose one with --split.")
-    return loaded.get(split) or next(iter(loaded.values()))
 
 
-def _load_local(path: Path, subset: str | None) -> Any:
-    escaped = glob.escape(str(path))
-    if path.is_file():
-        return datasets.Dataset.from_parquet(escaped)
+def _chosen_split(splits: Mapping[str, T], source: str | Path, options: DataOptions) -> T:
+    split = options.split or SPLIT
+    if split == SPLIT and len(splits) == 1:
+        return next(iter(splits.values()))
+    if split not in splits:
+        raise UserError(f"{source} has the splits {examples(map(str, splits), 8)}. Choose one with --split.")
+    return splits[split]
+
+
+def _load_local(path: Path, options: DataOptions, in_place: bool) -> datasets.Dataset:
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return datasets.load_from_disk(path)
+        loaded = datasets.load_from_disk(path)
+        return loaded if isinstance(loaded, datasets.Dataset) else _chosen_split(loaded, path, options)
     card = path / "README.md"
-    # `load_dataset` would take brackets in the folder's own name for a pattern.
-    if escaped == str(path) and card.exists() and b"data_files:" in card.read_bytes():
-        return datasets.load_dataset(str(path), subset)
-    # Without a card that names the files, it could also take a banner for the data.
-    base = glob.escape(str(path / (subset or "")))
-    splits = DataFilesDict.from_patterns(get_data_patterns(base), base, allowed_extensions=[".parquet"])
-    return {name: datasets.Dataset.from_parquet(list(map(glob.escape, files))) for name, files in splits.items()}
+    features = None
+    if path.is_file():
+        files = [str(path)]
+    elif glob.escape(str(path)) == str(path) and card.exists() and b"data_files:" in card.read_bytes():
+        builder = datasets.load_dataset_builder(str(path), options.subset)  # It would take brackets for a pattern.
+        files = _chosen_split(builder.config.data_files, path, options)
+        features = builder.info.features
+    else:  # Without a card that names the files, `datasets` could take a banner for the data.
+        base = glob.escape(str(path / (options.subset or "")))
+        splits = DataFilesDict.from_patterns(get_data_patterns(base), base, allowed_extensions=[".parquet"])
+        files = _chosen_split(splits, path, options)
+    if in_place and all(map(has_small_groups, files)):
+        return read_in_place(files, features)
+    return datasets.Dataset.from_parquet(list(map(glob.escape, files)), features=features)
 
 
 def count_images(parquet: Path) -> int:
@@ -77,7 +111,7 @@ def from_dataset(dataset: datasets.Dataset, options: DataOptions) -> Target:
         rows = matching_rows(len(dataset), lambda name: _values(dataset, choose_column(names, name)), options.filter)
         dataset = dataset.select(rows)
 
-    pictures = [name for name in names if _is_image(features[name])]
+    pictures = [name for name in names if is_image_feature(features[name])]
     image = choose_column(names, options.image_column, "image" if "image" in pictures else "", pictures)
     if image not in pictures:
         raise UserError(
@@ -97,12 +131,6 @@ def from_dataset(dataset: datasets.Dataset, options: DataOptions) -> Target:
     texts = _values(dataset, choose_column(names, options.caption_column, "caption"))
     table = with_text_column(table, "caption", [caption_text(text, f"row {row}") for row, text in enumerate(texts)])
     return Target(table, list(map(as_clues, values)), features[label].names if label in typed else found)
-
-
-def _is_image(feature: Any) -> bool:
-    """Parquet from other tools holds images as bytes, alone or beside a path."""
-    stored = isinstance(feature, dict) and "bytes" in feature
-    return stored or isinstance(feature, datasets.Image) or getattr(feature, "dtype", "") in ("binary", "large_binary")
 
 
 def choose_column(names: Sequence[str], named: str | None, usual: str = "", typed: Sequence[str] = ()) -> str | None:
@@ -148,9 +176,10 @@ def matching_rows(count: int, read_column: Callable[[str], list[Any]], condition
 
 def _stored_names(table: datasets.Dataset) -> Sequence[object]:
     """The images' own paths below their common folder, where they tell the rows apart; else row numbers."""
-    paths = [cell and (cell["path"] or "").removeprefix("zip://").partition("::")[0] for cell in table["image"]]
+    paths = list(map(own_name, table["image"]))
     if not paths or not all(paths) or len(set(paths)) < len(paths):
         return range(len(paths))
-    files = [Path(path).absolute() for path in paths]
-    common = os.path.commonpath([file.parent for file in files])
-    return [file.relative_to(common).as_posix() for file in files]
+    folders = {folder: Path(folder).absolute() for folder in {os.path.split(path)[0] for path in paths}}
+    common = os.path.commonpath(list(folders.values()))
+    below = {name: folder.relative_to(common).parts for name, folder in folders.items()}
+    return ["/".join([*below[folder], name]) for folder, name in map(os.path.split, paths)]

@@ -2,19 +2,21 @@
 
 import random
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Any, Self
 
 import datasets
+import pyarrow
 import xxhash
 
 from sffda.data.captions import read_captions
 from sffda.data.classes import Classes, ClassSpec, are_numbered_alike, class_finder, read_classes
-from sffda.data.images import digest
 from sffda.data.joining import join_captions
+from sffda.data.storage import UnreadableImage, content, content_key, unreadable_key
 from sffda.errors import UserError, examples
 
 KEY = "sffda_key"
@@ -55,11 +57,11 @@ class Target:
 
     @cached_property
     def file_names(self) -> list[str]:
-        return self.dataset["file_name"][:]
+        return read_column(self.dataset, "file_name")
 
     @cached_property
     def captions(self) -> list[str | None]:
-        return self.dataset["caption"][:]
+        return read_column(self.dataset, "caption")
 
     def classes(self, spec: ClassSpec | None) -> Classes:
         """The classes that the user gave, else those that the data suggests."""
@@ -129,18 +131,22 @@ class Target:
 
     def keyed(self) -> Self:
         """With a column of the images' content hashes, so that each file is hashed once and a change is noticed."""
-        return self if KEY in self.dataset.column_names else self._with(KEY, image_keys(self.dataset))
+        return self if self.is_keyed else self._with(KEY, image_keys(self.dataset))
+
+    @property
+    def is_keyed(self) -> bool:
+        return KEY in self.dataset.column_names
 
     def digest(self) -> str:
-        """A hash of the images' names and content."""
-        files = sorted(zip(self.file_names, image_keys(self.dataset), strict=True))
-        return xxhash.xxh3_128_hexdigest(repr(files).encode())
+        return files_digest(self.file_names, image_keys(self.dataset))
 
     def sample(self, limit: int | None, seed: int = 0) -> list[int]:
         """At most `limit` rows, chosen at random, in order."""
         return sorted(random.Random(seed).sample(range(len(self)), min(limit or len(self), len(self))))
 
     def select(self, rows: Sequence[int]) -> Self:
+        if len(rows) == len(self) and list(rows) == list(range(len(self))):
+            return self
         clues = [self.clues[row] for row in rows]
         return replace(self, dataset=self.dataset.select(rows), clues=clues, whole=self.whole or self.clues)
 
@@ -160,6 +166,11 @@ class Target:
 
     def _with(self, column: str, texts: Sequence[str | None]) -> Self:
         return replace(self, dataset=with_text_column(self.dataset, column, texts))
+
+
+def files_digest(file_names: Sequence[str], keys: Sequence[str]) -> str:
+    """A hash of some images' names and content."""
+    return xxhash.xxh3_128_hexdigest(repr(sorted(zip(file_names, keys, strict=True))).encode())
 
 
 def as_clues(label: object) -> Clues:
@@ -189,17 +200,45 @@ def concatenate(parts: Sequence[Target], folders: Sequence[str], distinct: bool 
     return joined.select([row for row, name in enumerate(names) if firsts.setdefault(name, row) == row or not distinct])
 
 
+def as_dataset(table: pyarrow.Table) -> datasets.Dataset:
+    """`datasets` would hash all of the table, for a cache that is never asked about it."""
+    return datasets.Dataset(table, fingerprint=secrets.token_hex(8))
+
+
+def file_dataset(names: Sequence[str], paths: Sequence[str]) -> datasets.Dataset:
+    nothing = pyarrow.nulls(len(names))
+    images = pyarrow.StructArray.from_arrays([nothing, pyarrow.array(paths, pyarrow.string())], ["bytes", "path"])
+    return as_dataset(
+        pyarrow.table({"file_name": names, "image": images, "caption": nothing}).cast(FEATURES.arrow_schema)
+    )
+
+
+def read_column(dataset: datasets.Dataset, column: str) -> list[Any]:
+    """In pieces, since a selection of rows is gathered one by one, at a kilobyte each."""
+    pieces = dataset.select_columns(column).with_format("arrow").iter(10_000)
+    return [value for piece in pieces for value in piece[column].to_pylist()]
+
+
 def with_text_column(dataset: datasets.Dataset, column: str, texts: Sequence[str | None]) -> datasets.Dataset:
     others = dataset.select_columns([name for name in dataset.column_names if name != column])
-    return others.add_column(column, list(texts), feature=datasets.Value("string"))
+    values = pyarrow.array(texts, pyarrow.string())
+    return others.add_column(column, values, new_fingerprint=secrets.token_hex(8))
 
 
 def stored_images(dataset: datasets.Dataset) -> datasets.Dataset:
-    return dataset.select_columns("image").cast_column("image", FEATURES["image"])
+    """Its undecoded images, and their keys if it has them."""
+    images = dataset.select_columns([name for name in ("image", KEY) if name in dataset.column_names]).with_format(None)
+    return images if images.features["image"] == FEATURES["image"] else images.cast_column("image", FEATURES["image"])
 
 
 def image_keys(dataset: datasets.Dataset) -> list[str]:
     """A hash of each image's content. A file that cannot be read gets a key of its own."""
     if KEY in dataset.column_names:
-        return dataset[KEY][:]
-    return [digest(image) or f"unreadable-{row}" for row, image in enumerate(stored_images(dataset)["image"])]
+        return read_column(dataset, KEY)
+    keys: list[str] = []
+    for image in stored_images(dataset)["image"]:
+        try:
+            keys.append(content_key(content(image)))
+        except UnreadableImage:
+            keys.append(unreadable_key(len(keys)))
+    return keys

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from sffda.data.loader import load_image_processor
+from sffda.data.preprocessing import load_image_processor
 from sffda.encoders.open_clip import load_open_clip
 from sffda.encoders.stock import SAFE_LOADING
 

@@ -37,11 +37,13 @@ class Encoder(ABC):
         dtype: The precision of matrix products. Weights and embeddings stay in fp32.
         split: How many blocks are frozen, or None if the whole encoder trains or nothing does.
         checkpointing: Whether the backward pass computes each block again, to save memory.
+        static_shapes: Whether its work depends on its input's shape alone, and is all on the device, as a graph needs.
     """
 
     dtype = torch.float32
     split: int | None = None
     checkpointing = False
+    static_shapes = False
 
     def __init__(self, backbone: nn.Module, modules: list[nn.Module], preprocess: Any, length: int = 197) -> None:
         self.backbone: Any = backbone
@@ -58,7 +60,7 @@ class Encoder(ABC):
     def dim(self) -> int: ...
 
     def configured(self, **settings: Any) -> Self:
-        """The same weights, with another `dtype`, `split` or `checkpointing`."""
+        """The same weights, with another `dtype`, `split`, `checkpointing` or `static_shapes`."""
         view = copy.copy(self)
         vars(view).update(settings)
         return view
@@ -122,7 +124,9 @@ class Encoder(ABC):
         return 2 * self.length * count_parameters(self.blocks[start:])
 
     def autocast(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # A graph must cast for itself.
 
     @contextmanager
     def _as_for_fine_tuning(self) -> Iterator[None]:

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from sffda.data.loader import Preprocessor, load_image_processor
-from sffda.encoders.base import Encoder
+from sffda.data.preprocessing import Preprocessor, load_image_processor
+from sffda.encoders.base import Encoder, Inputs
 from sffda.models.modeling_sffda import TEXT_MODULES
 
 SAFE_LOADING = {"trust_remote_code": False, "use_kernels": False}  # Left unset, kernels may be fetched and run.
@@ -55,6 +55,9 @@ class TextEncoder(Encoder):
     def trained(self) -> list[nn.Module]:
         """As in the code of DSSG's authors, the token embeddings, the final norm and the projection stay fixed."""
         return list(self.blocks[self.split :])
+
+    def prefix(self, inputs: Any) -> Inputs:
+        return inputs.to(self.device) if self.static_shapes else inputs
 
     def forward(self, inputs: Any) -> Tensor:
         return F.normalize(self.backbone.get_text_features(input_ids=inputs).pooler_output.float(), dim=-1)

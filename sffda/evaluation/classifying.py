@@ -1,7 +1,6 @@
 """What each head of a model says about the images of a target."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import SystemRandom
 from typing import Self
@@ -10,36 +9,51 @@ from sffda.classifiers import Classifier
 from sffda.data.target import Target
 from sffda.evaluation.predictions import Predictions, predict_heads
 from sffda.features.cache import FeatureCache
-from sffda.features.extraction import extract, require_readable, with_captions
+from sffda.features.extraction import Extraction, extract_parts, require_readable, with_captions
 from sffda.hardware import Hardware, short_of_memory
 
 IMAGES_BETWEEN_TRIMS = 100
+PART_IMAGES = 8192  # that each process classifies at a time,
+PART_LOGITS = 2**23  # unless they would have more logits than this
 
 
 @dataclass(frozen=True)
 class Classified:
-    """Each head's predictions for some `rows` of a target, why each unreadable file was skipped, and the blank ones."""
+    """Each head's predictions for some `rows` of a target, why each unreadable file was skipped, and the blank ones.
+
+    Attributes:
+        keys: The hashes of those rows' content.
+    """
 
     rows: list[int]
+    keys: list[str]
     heads: dict[str, Predictions]
     skipped: dict[str, str]
     blank: list[str]
 
     @classmethod
+    def of(cls, extraction: Extraction, heads: dict[str, Predictions]) -> Self:
+        return cls(extraction.rows, extraction.keys, heads, extraction.skipped, extraction.blank)
+
+    @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         rows = [row for part in parts for row in part.rows]
+        keys = [key for part in parts for key in part.keys]
         order = sorted(range(len(rows)), key=rows.__getitem__)
-        heads = {
-            name: Predictions.merge([part.heads[name] for part in parts if part.rows], order) for name in parts[0].heads
-        }
+        answered = [part for part in parts if part.rows]
+        names = dict.fromkeys(name for part in answered for name in part.heads)
+        # The image-only head stands in for one that a part lacks: the student without captions, or the solver.
+        columns = {name: [part.heads.get(name) or part.heads["image-only"] for part in answered] for name in names}
+        heads = {name: Predictions.merge(column, order) for name, column in columns.items()}
         skipped = {name: reason for part in parts for name, reason in part.skipped.items()}
-        return cls(sorted(rows), heads, skipped, [name for part in parts for name in part.blank])
+        blank = [name for part in parts for name in part.blank]
+        return cls(sorted(rows), [keys[place] for place in order], heads, skipped, blank)
 
     def before(self, end: int) -> Self:
         """Only the rows before `end`."""
         kept = [place for place, row in enumerate(self.rows) if row < end]
         heads = {name: Predictions.merge([head], kept) for name, head in self.heads.items()}
-        return replace(self, rows=[self.rows[place] for place in kept], heads=heads)
+        return replace(self, rows=self.rows[: len(kept)], keys=self.keys[: len(kept)], heads=heads)
 
     @property
     def final(self) -> Predictions:
@@ -51,20 +65,31 @@ class Classified:
 
 
 def classify_all(model: Classifier, target: Target, hardware: Hardware) -> Classified:
-    # Trimming reads the whole cache, which a call on a few images should seldom wait for.
-    due = SystemRandom().random() < len(target) / IMAGES_BETWEEN_TRIMS
-    with (
-        short_of_memory("Give fewer images at a time, or lower --precision."),
-        FeatureCache().trimmed() if due else nullcontext(),
-    ):
-        result = classify(model.eval().on_device(hardware), target, range(len(target)))
-    require_readable(result.rows, result.skipped)
-    return result
+    return Classified.merge(list(classify_in_parts(model, target, hardware)))
 
 
-def classify(model: Classifier, target: Target, rows: Sequence[int]) -> Classified:
-    """For a model that is on its device."""
-    extraction = extract(model, target, rows)
-    captions = [target.captions[row] for row in extraction.rows if model.reads_captions]
-    heads = predict_heads(model, with_captions(extraction.features, model, captions))
-    return Classified(extraction.rows, heads, extraction.skipped, extraction.blank)
+def classify_in_parts(model: Classifier, target: Target, hardware: Hardware) -> Iterator[Classified]:
+    """In order. Nothing of a part is kept once the next one is asked for."""
+    model = model.eval().on_device(hardware)
+    readable: list[int] = []
+    skipped: dict[str, str] = {}
+    with short_of_memory("Lower --precision, or choose another --device."):
+        for extraction in extract_in_parts(model, target, range(len(target))):
+            readable = readable or extraction.rows
+            skipped = skipped or extraction.skipped
+            yield classify(model, target, extraction)
+    require_readable(readable, skipped)
+
+
+def extract_in_parts(model: Classifier, target: Target, rows: Sequence[int]) -> Iterator[Extraction]:
+    """For a model that is on its device. The cache is held to its limit on the way."""
+    for extraction in extract_parts(model, target, rows, min(PART_IMAGES, PART_LOGITS // len(model.class_names))):
+        yield extraction
+        # Trimming lists the whole cache, which a call on a few images should seldom wait for.
+        if SystemRandom().random() < len(extraction.rows) / IMAGES_BETWEEN_TRIMS:
+            FeatureCache().trim()
+
+
+def classify(model: Classifier, target: Target, extraction: Extraction) -> Classified:
+    captions = [target.captions[row] for row in extraction.rows] if model.reads_captions else []
+    return Classified.of(extraction, predict_heads(model, with_captions(extraction.features, model, captions)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, CLIPTextModel
 
-from sffda.data.loader import Preprocessor
+from sffda.data.preprocessing import Preprocessor
 from sffda.encoders.base import Encoder
 from sffda.encoders.stock import ImageEncoder, TextEncoder
 from sffda.fast.resnet import ResNetVision

@@ -36,6 +36,19 @@ class Grid:
         return tokens[:, self.pooled]
 
 
+class CausalGrid(Grid):
+    """Causal texts, each pooled at its own end."""
+
+    causal = True
+
+    def __init__(self, ends: Tensor, length: int) -> None:
+        self.ends = ends
+        self.padding = torch.arange(length, device=ends.device) > ends[:, None, None]
+
+    def pick(self, tokens: Tensor) -> Tensor:
+        return tokens[torch.arange(len(tokens), device=tokens.device), self.ends]
+
+
 class PrefixTree(Grid):
     """Causal texts. A token depends on its prefix alone, so each distinct prefix is computed once, and no padding."""
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _ROWS_THAT_REPAY_PACKING = 768
+_MAX_CHANNELS = 2048  # With many more, the convolution is four times slower.
+_PLAIN = (0, 0), (1, 1), (1, 1), 1, "none", (), ""  # its padding, stride, dilation, groups and activation
 _FUSED_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 
 
@@ -37,7 +39,7 @@ def feed_forward(mlp: Any, inputs: Tensor) -> Tensor:
         # It is silu(1.702 x) / 1.702, and here the weights are smaller than what they would scale.
         hidden = F.silu(_Linear.apply(inputs, 1.702 * first.weight, 1.702 * first.bias))
         return _Linear.apply(hidden, second.weight / 1.702, second.bias)
-    if activation in _FUSED_GELUS and not torch.is_grad_enabled():
+    if activation in _FUSED_GELUS and not torch.is_grad_enabled() and not _has_only_avx2():
         return linear(second, _product(inputs, first.weight, first.bias, gelu=_FUSED_GELUS[activation]))
     function = _tanh_gelu if activation == "gelu_pytorch_tanh" else mlp.activation_fn
     return linear(second, function(linear(first, inputs)))
@@ -46,7 +48,10 @@ def feed_forward(mlp: Any, inputs: Tensor) -> Tensor:
 def _tanh_gelu(inputs: Tensor) -> Tensor:
     """torch's tanh is slow, and (1 + tanh u) / 2 is sigmoid 2u."""
     slope = 2 * (2 / torch.pi) ** 0.5
-    return inputs * torch.sigmoid(inputs * torch.addcmul(torch.tensor(slope), inputs, inputs, value=0.044715 * slope))
+    factor = torch.addcmul(torch.tensor(slope), inputs, inputs, value=0.044715 * slope)
+    return (
+        inputs * torch.sigmoid(inputs * factor) if factor.requires_grad else factor.mul_(inputs).sigmoid_().mul_(inputs)
+    )
 
 
 def _rows(inputs: Tensor) -> int:
@@ -80,20 +85,43 @@ def has_onednn(dtype: torch.dtype) -> bool:
     try:
         if dtype != torch.float32 and not (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
             return False
-        ours = _product(inputs, inputs[:4], inputs[0], gelu="none")
+        gelu = None if _has_only_avx2() else "none"
+        ours = _product(inputs, inputs[:4], inputs[0], gelu)
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return torch.allclose(ours.float(), F.gelu(F.linear(inputs, inputs[:4], inputs[0])).float(), atol=0.05)
+    theirs = F.linear(inputs, inputs[:4], inputs[0])
+    return torch.allclose(ours.float(), (F.gelu(theirs) if gelu else theirs).float(), atol=0.05)
+
+
+@cache
+def _has_only_avx2() -> bool:
+    """There oneDNN's convolutions are a third faster than any product of torch's, and its fused GELU is slow."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str | None = None) -> Tensor:
     """`F.linear` by oneDNN, which beats torch's default on AMD, and anywhere once the weight is in its layout."""
     rows = _rows(inputs)
     weight = weight.to(inputs.dtype)
+    bias = None if bias is None else bias.to(inputs.dtype)
+    if _has_only_avx2() and not gelu:
+        return _product_by_convolution(inputs, weight, bias)
     if rows >= _ROWS_THAT_REPAY_PACKING:
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    bias = None if bias is None else bias.to(inputs.dtype)
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "gelu" if gelu else "none", [], gelu or "")
+
+
+def _product_by_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The rows are the pixels of an image, and the weight a 1 × 1 kernel."""
+    parts = -(-weight.shape[1] // _MAX_CHANNELS)
+    total = None
+    for values, kernel in zip(inputs.chunk(parts, dim=-1), weight.chunk(parts, dim=1), strict=True):
+        image = values.contiguous().view(1, 1, -1, values.shape[-1]).permute(0, 3, 1, 2)
+        kernel = kernel.contiguous()[:, :, None, None]
+        result = torch.ops.mkldnn._convolution_pointwise(image, kernel, bias if total is None else None, *_PLAIN)
+        total = result if total is None else total.add_(result)
+    assert total is not None
+    return total.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):

@@ -72,11 +72,7 @@ class ResNetVision(FastImageEncoder):
         return 3 * last * (self.preprocess.size // 32) ** 2 * len(self.blocks[start:])
 
     def prefix_size(self) -> int:
-        return (
-            self.blocks[self.split].conv1.in_channels * (self.preprocess.size // 32) ** 2
-            if self.split is not None
-            else 0
-        )
+        return self.blocks[self.split].conv1.in_channels * (self.preprocess.size // 32) ** 2 if self.has_prefix else 0
 
     def embed(self, inputs: Tensor) -> Activations:
         hidden = inputs.to(self.device, memory_format=torch.channels_last)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sffda.encoders.base import Activations, Encoder, Inputs
 from sffda.encoders.stock import ImageEncoder, TextEncoder
-from sffda.fast.blocks import Grid, PrefixTree, attend_once, run_block, run_last_block
+from sffda.fast.blocks import CausalGrid, Grid, PrefixTree, attend_once, run_block, run_last_block
 from sffda.hardware import to_device
 
 
@@ -47,8 +47,13 @@ class FastEncoder(Encoder):
     def operations(self, start: int | None = None) -> int:
         return super().operations(start) * self._tokens // self.length
 
+    @property
+    def has_prefix(self) -> bool:
+        """Whether the frozen blocks run apart. A GPU runs them again sooner than it is sent their output."""
+        return self.split is not None and not self.static_shapes
+
     def prefix_size(self) -> int:
-        return 0 if self.split is None else self._tokens * self.tower.config.hidden_size
+        return self._tokens * self.tower.config.hidden_size if self.has_prefix else 0
 
     def prefix_fingerprint(self) -> str:
         return self.fingerprint([*self.entry, *self.blocks[: self.split]])
@@ -62,8 +67,8 @@ class FastEncoder(Encoder):
         return Activations(nn.Sequential(*self.entry)(to_device(inputs, self.device)), depth=0)
 
     def prefix(self, inputs: Inputs) -> Inputs:
-        if self.split is None:
-            return inputs
+        if self.split is None or not self.has_prefix:
+            return super().prefix(inputs)
         with torch.no_grad():
             activations = self.advance(inputs, self.split)
         return replace(activations, hidden=activations.hidden.to(self.dtype))
@@ -125,7 +130,7 @@ class FastImageEncoder(FastEncoder, ImageEncoder):
 
 
 class FastTextEncoder(FastEncoder, TextEncoder):
-    """Its token ids may stay on the host, where repeats are found without stalling the device."""
+    """Without `static_shapes`, its token ids stay on the host, where repeats are found."""
 
     first_word = 0  # its position, after any start token
 
@@ -134,6 +139,8 @@ class FastTextEncoder(FastEncoder, TextEncoder):
         return self.backbone.text_model
 
     def encode(self, inputs: Inputs) -> Tensor:
+        if self.static_shapes:
+            return super().encode(inputs)
         start = self._start(inputs)
         assert start.input_ids is not None
         distinct, rows = start.input_ids.unique(dim=0, return_inverse=True)
@@ -143,7 +150,8 @@ class FastTextEncoder(FastEncoder, TextEncoder):
         return super().encode(Activations(hidden, start.depth, distinct)).index_select(0, to_device(rows, self.device))
 
     def embed(self, inputs: Tensor) -> Activations:
-        return Activations(super().embed(inputs).hidden, depth=0, input_ids=inputs.cpu())
+        input_ids = to_device(inputs, self.device) if self.static_shapes else inputs.cpu()
+        return Activations(super().embed(input_ids).hidden, depth=0, input_ids=input_ids)
 
 
 class ClipVision(FastImageEncoder):
@@ -166,13 +174,21 @@ class ClipText(FastTextEncoder):
     def exit(self) -> list[Any]:
         return [self.tower.final_layer_norm, self.backbone.text_projection]
 
+    def prefix(self, inputs: Any) -> Inputs:
+        if self.static_shapes:  # No text sees what follows its end. Tensor cores take multiples of 8.
+            inputs = inputs[:, : (int(self._ends(inputs).max()) + 8) // 8 * 8]
+        return super().prefix(inputs)
+
     def grid(self, activations: Activations) -> Grid:
         ids = activations.input_ids
         assert ids is not None
+        ends = self._ends(ids)
+        return CausalGrid(ends, ids.shape[1]) if self.static_shapes else PrefixTree(ids, ends, self.device)
+
+    def _ends(self, input_ids: Tensor) -> Tensor:
         end_token = self.tower.config.eos_token_id
         # OpenAI's configs say 2, which is wrong. Their end token is the vocabulary's last.
-        is_end = ids if end_token == 2 else (ids == end_token).int()
-        return PrefixTree(ids, is_end.argmax(dim=1), self.device)
+        return (input_ids if end_token == 2 else (input_ids == end_token).int()).argmax(dim=1)
 
 
 class SiglipVision(FastImageEncoder):

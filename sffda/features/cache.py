@@ -2,82 +2,37 @@
 
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load_file
 from torch import Tensor
 
 from sffda.errors import UserError
-from sffda.files import writing
-from sffda.hashing import raw_bytes
+from sffda.features.shards import DATA_SUFFIX, INDEX_SUFFIX, CacheNamespace, cut_shard
 
 DEFAULT_LIMIT_GB = 10.0
+SHARD_BYTES = 64_000_000
+MIN_SHARDS = 16  # Only a whole shard has an age, so a small cache has small ones.
 KINDS = ("activations", "embeddings", "captions")  # in the order in which they are dropped
 
-# The folder may hold other people's files. Ours are known by their names, and then by how they begin.
+# The folder may hold other people's files. A shard is known by its name. Release 0.3.0 wrote a file for each value,
+# which is known by its name and then by how it begins.
 _HASH = "[0-9a-f]{32}"
 _OUR_FOLDER = re.compile(rf"{_HASH}(\.pending(/{_HASH}\.(partial|whole))?)?")
+_OUR_FILE = re.compile(f"{_HASH}({re.escape(DATA_SUFFIX)})?")
 _OUR_HEADER = re.compile(rb'.{8}\{"(value|checksum)":\{"dtype"', re.DOTALL)
 
 
-def _checksum(key: str, value: Tensor) -> Tensor:
-    state = xxhash.xxh3_64(f"{key} {value.dtype} {list(value.shape)}".encode())
-    state.update(raw_bytes(value))
-    return torch.tensor(state.intdigest() >> 1)
-
-
-class CacheNamespace:
-    """The tensors that one function gave, one file for each input. Any of them may vanish at any time."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.pending = folder.with_name(f"{folder.name}.pending")
-        for batch in self.pending.glob("*.whole"):
-            self._unpack(batch)
-
-    def __contains__(self, key: str) -> bool:
-        return (self.folder / key).exists()
-
-    def get(self, key: str) -> Tensor | None:
-        """None if the entry is missing or damaged."""
-        path = self.folder / key
-        try:
-            os.utime(path)  # The oldest files are dropped first.
-            entry = load(path.read_bytes())
-        except (FileNotFoundError, SafetensorError):
-            return None
-        if entry.keys() == {"value"}:  # a caption from 0.3.0
-            return entry["value"]
-        whole = entry.keys() == {"value", "checksum"} and torch.equal(entry["checksum"], _checksum(key, entry["value"]))
-        return entry["value"] if whole else None
-
-    def put(self, values: Mapping[str, Tensor]) -> None:
-        """Keep a batch whole or not at all, so that a continued run forms the same batches and rounds alike."""
-        partial = self.pending / f"{uuid.uuid4().hex}.partial"
-        partial.mkdir(parents=True)
-        self.folder.mkdir(exist_ok=True)
-        try:
-            with writing(self.folder):
-                for key, value in values.items():
-                    (partial / key).write_bytes(save({"value": value.contiguous(), "checksum": _checksum(key, value)}))
-            self._unpack(partial.rename(partial.with_suffix(".whole")))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-    def _unpack(self, batch: Path) -> None:
-        with suppress(OSError):  # Another process may be finishing the same batch.
-            for file in os.scandir(batch):
-                with suppress(FileNotFoundError):
-                    Path(file.path).replace(self.folder / file.name)
-            batch.rmdir()
+def single_file_value(namespace: CacheNamespace, key: str) -> Tensor | None:
+    """The value as release 0.3.0 kept it, if it did."""
+    try:
+        return load_file(namespace.folder / key).get("value")
+    except (FileNotFoundError, SafetensorError):
+        return None
 
 
 class _Entry(NamedTuple):
@@ -86,11 +41,20 @@ class _Entry(NamedTuple):
     path: str
 
     def is_ours(self) -> bool:
+        if self.path.endswith(DATA_SUFFIX) or ".pending" in self.path:
+            return True
         try:
             with Path(self.path).open("rb") as file:
-                return ".pending" in self.path or bool(_OUR_HEADER.match(file.read(32)))
+                return bool(_OUR_HEADER.match(file.read(32)))
         except OSError:
             return False
+
+    def cut(self, size: float = 0) -> None:
+        """Leave at most `size` bytes of it."""
+        if self.path.endswith(DATA_SUFFIX):
+            cut_shard(Path(self.path), size)
+        else:
+            Path(self.path).unlink(missing_ok=True)
 
 
 class FeatureCache:
@@ -110,7 +74,7 @@ class FeatureCache:
             raise UserError(f"Cannot write to {self.root}: {error.strerror}. Point SFFDA_CACHE elsewhere.") from None
 
     def namespace(self, kind: str, fingerprint: str) -> CacheNamespace:
-        return CacheNamespace(self.root / kind / fingerprint)
+        return CacheNamespace(self.root / kind / fingerprint, min(SHARD_BYTES, self.limit / MIN_SHARDS))
 
     def size(self) -> int:
         return sum(entry.size for entry in self._entries() if entry.is_ours())
@@ -125,7 +89,7 @@ class FeatureCache:
         for entry in entries:
             if excess <= 0:
                 break
-            Path(entry.path).unlink(missing_ok=True)
+            entry.cut(entry.size - excess)
             excess -= entry.size
 
     @contextmanager
@@ -140,7 +104,7 @@ class FeatureCache:
 
     def clear(self) -> None:
         for entry in filter(_Entry.is_ours, self._entries()):
-            Path(entry.path).unlink(missing_ok=True)
+            entry.cut()
         for kind in KINDS:
             for folder in [*reversed(list(self._folders(kind))), self.root / kind]:
                 with suppress(OSError):  # Whatever is not empty stays.
@@ -163,5 +127,7 @@ def _entries_in(folder: Path) -> Iterator[_Entry]:
     with suppress(FileNotFoundError):
         for file in list(os.scandir(folder)):
             with suppress(FileNotFoundError):
-                if re.fullmatch(_HASH, file.name) and file.is_file(follow_symlinks=False):
-                    yield _Entry(file.stat().st_mtime, file.stat().st_size, file.path)
+                if _OUR_FILE.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                    index = Path(file.path).with_suffix(INDEX_SUFFIX)
+                    size = file.stat().st_size + (index.stat().st_size if index.exists() else 0)
+                    yield _Entry(file.stat().st_mtime, size, file.path)

@@ -1,157 +1,174 @@
-"""An encoder and its inputs: training batches and embeddings, each computed once where the weights allow it."""
+"""An encoder with a numbered set of images or texts, and the one pass that embeds a set."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import chain, islice
+from typing import Any, Self, TypeVar
 
+import datasets
 import torch
 import xxhash
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from sffda import distributed
-from sffda.data.images import Augmentation
-from sffda.data.loader import ImageDataset, Sample
-from sffda.encoders.base import Activations, Encoder, Inputs
-from sffda.features.cache import CacheNamespace, FeatureCache
+from sffda.data.loader import ImageBatch, ImageDataset, Rows
+from sffda.data.target import image_keys
+from sffda.encoders.base import Encoder, Inputs
+from sffda.features.encoding import Embedder, KeyedInputs, PrefixCache
+from sffda.hardware import to_device
 from sffda.progress import progress_bar
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 
-def prefetched(function: Callable[[T], U], items: Iterable[T], device: torch.device) -> Iterator[U]:
-    """`map`, one item ahead on CUDA. A second thread would stall a CPU's matrix products, and is not safe on MPS."""
-    if device.type != "cuda":
-        yield from map(function, items)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        pending = []
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 1:
-                yield pending.pop(0).result()
-        yield from (future.result() for future in pending)
+def slices(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-class Stream(ABC):
-    """Numbered inputs of one encoder. `keys` are hashes of their content."""
-
-    unit: str
-    chunk: int  # inputs encoded at a time on a CPU
-
-    def __init__(self, encoder: Encoder, keys: list[str]) -> None:
-        self.encoder: Any = encoder
-        self.keys = keys
-        self.cache = FeatureCache()
-
-    @abstractmethod
-    def load(self, rows: Sequence[int]) -> Inputs:
-        """The encoder's raw inputs."""
-
-    def input_ids(self, rows: Sequence[int]) -> Tensor | None:
-        return None
-
-    def is_sound(self, key: str) -> bool:
-        """Whether what was computed for an input may be cached."""
-        return True
-
-    @cached_property
-    def cached_prefixes(self) -> CacheNamespace:
-        return self.cache.namespace("activations", self.encoder.prefix_fingerprint())
-
-    def cached_embeddings(self) -> CacheNamespace:
-        """Under the encoder's present weights."""
-        return self.cache.namespace("embeddings", self.encoder.fingerprint())
-
-    def batch(self, rows: Sequence[int]) -> Inputs:
-        """The rows as the encoder's tail takes them."""
-        if not self.encoder.prefix_size():
-            return self.load(rows)
-        found = {row: hidden for row in rows if (hidden := self.cached_prefixes.get(self.keys[row])) is not None}
-        if missing := [row for row in rows if row not in found]:
-            computed = self.encoder.prefix(self.load(missing)).hidden.cpu()
-            self.keep(self.cached_prefixes, missing, computed)
-            found |= zip(missing, computed, strict=True)
-        hidden = pad_sequence([found[row] for row in rows], batch_first=True)
-        hidden = hidden.pin_memory() if self.encoder.device.type == "cuda" else hidden
-        return Activations(hidden, self.encoder.split, self.input_ids(rows))
-
-    def embeddings(self, title: str = "") -> Tensor:
-        """The [N, d] embeddings under the encoder's present weights, on the host."""
-        return embed_together([self], title)[0]
-
-    def keep(self, cache: CacheNamespace, rows: Sequence[int], values: Tensor) -> None:
-        pairs = zip((self.keys[row] for row in rows), values, strict=True)
-        cache.put({key: value for key, value in pairs if self.is_sound(key)})
+def batch_size(encoder: Encoder, on_cpu: int = 32) -> int:
+    return on_cpu if encoder.device.type == "cpu" else 4 * on_cpu
 
 
-class TextStream(Stream):
+class TextStream:
     """Captions or class prompts, tokenised once."""
-
-    unit = "text"
-    chunk = 64
 
     def __init__(self, encoder: Encoder, texts: Sequence[str]) -> None:
         positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
+        self.encoder = encoder
+        self.prefixes = PrefixCache(encoder)
         self.tokens = encoder.preprocess(list(positions))[[positions[text] for text in texts]]
-        super().__init__(encoder, [xxhash.xxh3_128_hexdigest(ids.tobytes()) for ids in self.tokens.numpy()])
+        self.keys = [xxhash.xxh3_128_hexdigest(ids.tobytes()) for ids in self.tokens.numpy()]
 
-    def load(self, rows: Sequence[int]) -> Tensor:
+    def load(self, rows: Rows) -> Tensor:
+        """The encoder's raw inputs."""
         return self.tokens[list(rows)]
 
-    input_ids = load
+    def batch(self, rows: Rows) -> Inputs:
+        """The rows as the encoder's tail takes them."""
+        if self.encoder.static_shapes:
+            return self._on_device[to_device(torch.tensor(rows), self.encoder.device)]
+        return self.prefixes.tail_inputs(self._keyed(rows), list(range(len(rows))))
+
+    def embeddings(self) -> Tensor:
+        """The [N, d] embeddings under the encoder's present weights, on the host. The processes share the work."""
+        rows = {key: row for row, key in enumerate(self.keys)}
+        ours = distributed.share(list(rows.values()))
+        embedder = Embedder(self.encoder, self.prefixes)
+        with progress_bar("Encoding texts", len(ours), "text") as bar:
+            for some in slices(ours, batch_size(self.encoder, 64)):
+                embedder.add(self._keyed(some))
+                bar.update(len(some))
+        places = {key: place for place, key in enumerate(rows)}
+        return torch.cat(distributed.gathered(embedder.take()))[[places[key] for key in self.keys]]
+
+    @cached_property
+    def _on_device(self) -> Any:
+        """All the tokens, as wide as the longest text needs."""
+        return self.encoder.prefix(self.tokens)
+
+    def _keyed(self, rows: Rows) -> KeyedInputs:
+        def load(places: list[int]) -> Tensor:
+            return self.load([rows[place] for place in places])
+
+        return KeyedInputs([self.keys[row] for row in rows], load, self.tokens[list(rows)])
 
 
-class ImageStream(Stream):
-    """The streams of one `ImageDataset` may share `prepared`, the images that any of them loaded last."""
+class ImageStream:
+    """A dataset's images."""
 
-    unit = "image"
-    chunk = 32
+    def __init__(self, encoder: Encoder, dataset: datasets.Dataset) -> None:
+        self.encoder: Any = encoder
+        self.dataset = dataset
+        self.images = ImageDataset(dataset, [encoder.preprocess])
 
-    def __init__(self, encoder: Encoder, images: ImageDataset, prepared: dict[int, list[Sample]] | None = None) -> None:
-        super().__init__(encoder, images.keys)
-        self.images = images
-        self.prepared = prepared
+    @cached_property
+    def keys(self) -> list[str]:
+        return image_keys(self.dataset)
 
-    def load(self, rows: Sequence[int], augmentation: Augmentation = "none", seed: str = "") -> Any:
-        prepared = {} if self.prepared is None else self.prepared
-        if not prepared.keys() >= set(rows):
-            prepared.clear()
-            prepared.update(zip(rows, self.images.prepare(rows, augmentation, seed), strict=True))
-        view = self.images.preprocessors.index(self.encoder.preprocess)
-        return self.encoder.preprocess.collate([prepared[row][view] for row in rows], self.encoder.device)
+    def load(self, rows: Rows) -> Any:
+        """The encoder's raw inputs."""
+        return self.encoder.preprocess.finish(self.images.load(rows).views[0], self.encoder.device)
 
-    def is_sound(self, key: str) -> bool:
-        """A blank image is decoded by every run, so that each one names it."""
-        return key not in self.images.unreadable and key not in self.images.blank
+    def embeddings(self) -> Tensor:
+        """The [N, d] embeddings under the encoder's present weights, on the host. The processes share the work."""
+        (whole,) = embed_images([Embedder(self.encoder)], self.dataset, range(len(self.dataset)))
+        return whole.views[0]
 
 
-@torch.no_grad()
-def embed_together(streams: Sequence[Stream], title: str = "") -> list[Tensor]:
-    """Each stream's embeddings of the same inputs, in one pass over those. The processes share the work."""
-    first = streams[0]
-    first_rows: dict[str, int] = {}
-    for row, key in enumerate(first.keys):
-        first_rows.setdefault(key, row)
-    ours = distributed.share(list(first_rows))
-    caches = [stream.cached_embeddings() for stream in streams]
-    found = [{key: value for key in ours if (value := cache.get(key)) is not None} for cache in caches]
-    missing = [first_rows[key] for key in ours if not all(key in each for each in found)]
-    size = first.chunk if first.encoder.device.type == "cpu" else 4 * first.chunk
-    chunks = [missing[start : start + size] for start in range(0, len(missing), size)]
+@dataclass(frozen=True)
+class Embedded:
+    """Some rows of a dataset, and each encoder's embeddings of them.
 
-    def load(chunk: list[int]) -> list[tuple[int, list[int], Inputs]]:
-        needed = ([row for row in chunk if first.keys[row] not in each] for each in found)
-        return [(view, rows, streams[view].batch(rows)) for view, rows in enumerate(needed) if rows]
+    Attributes:
+        unreadable: By row, why an image cannot be read. A black one stood in for it.
+        blank: The rows of the images of one colour.
+    """
 
-    with progress_bar(title or f"Encoding {first.unit}s", len(missing), first.unit) as bar:
-        for chunk, batches in zip(chunks, prefetched(load, chunks, first.encoder.device), strict=True):
-            for view, rows, inputs in batches:
-                embeddings = streams[view].encoder.encode(inputs).cpu()
-                streams[view].keep(caches[view], rows, embeddings)
-                found[view] |= {first.keys[row]: each.clone() for row, each in zip(rows, embeddings, strict=True)}
-            bar.update(len(chunk))
-    return [torch.stack([each[key] for key in first.keys]) for each in map(distributed.merged, found)]
+    rows: list[int]
+    keys: list[str]
+    views: list[Tensor]
+    unreadable: dict[int, str]
+    blank: list[int]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            [row for part in parts for row in part.rows],
+            [key for part in parts for key in part.keys],
+            list(map(torch.cat, zip(*(part.views for part in parts), strict=True))),
+            {row: reason for part in parts for row, reason in part.unreadable.items()},
+            [row for part in parts for row in part.blank],
+        )
+
+
+def embed_images(
+    embedders: Sequence[Embedder],
+    dataset: datasets.Dataset,
+    rows: Rows,
+    part_size: int | None = None,
+    title: str = "Encoding images",
+) -> Iterator[Embedded]:
+    """The `rows` in order, in parts of which each process embeds up to `part_size`. By default there is one part."""
+    first = embedders[0].encoder
+    images = ImageDataset(dataset, [each.encoder.preprocess for each in embedders], [each.known for each in embedders])
+    size = batch_size(first)
+    parts = slices(rows, (part_size or len(rows)) * distributed.count())
+    plans = [slices(distributed.share(part), size) for part in parts]
+    batches = images.batches(chain.from_iterable(plans), sum(map(len, plans)), size, first.device)
+    with progress_bar(title, sum(len(batch) for plan in plans for batch in plan), "image") as bar:
+        for plan in plans:
+            ours = Embedded([], [], [], {}, [])
+            for batch in islice(batches, len(plan)):
+                for embedder in embedders:
+                    embedder.add(keyed_images(images, batch, embedder.encoder))
+                ours.rows.extend(batch.rows)
+                ours.keys.extend(batch.keys)
+                ours.unreadable.update({batch.rows[place]: reason for place, reason in batch.unreadable.items()})
+                ours.blank.extend(batch.rows[place] for place in batch.blank)
+                bar.update(len(batch.rows))
+            ours.views.extend(embedder.take() for embedder in embedders)
+            yield Embedded.join(distributed.gathered(ours))
+
+
+def keyed_images(images: ImageDataset, batch: ImageBatch, encoder: Encoder) -> KeyedInputs:
+    """A batch for one of the encoders that `images` serves. Any that it needs after all are decoded here."""
+    view = images.preprocessors.index(encoder.preprocess)
+    faulty = {*batch.unreadable, *batch.blank}
+
+    def load(places: list[int]) -> Inputs:
+        decoded = {place: at for at, place in enumerate(batch.decoded)}
+        if places == batch.decoded:
+            samples = batch.views[view]
+        elif decoded.keys() >= set(places):
+            samples = {name: values[[decoded[place] for place in places]] for name, values in batch.views[view].items()}
+        else:
+            again = images.load([batch.rows[place] for place in places], everything=True)
+            batch.unreadable.update({places[at]: reason for at, reason in again.unreadable.items()})
+            faulty.update(batch.unreadable)
+            samples = again.views[view]
+        return encoder.preprocess.finish(samples, encoder.device)
+
+    return KeyedInputs(batch.keys, load, uncached=faulty)

@@ -40,9 +40,10 @@ def kind_of(name: str | Path) -> Literal["adapted", "classifier", "backbone"]:
     return "classifier" if is_timm or "ImageClassification" in str(config.get("architectures")) else "backbone"
 
 
-def load_adapted(name: str | Path) -> SffdaForImageClassification:
+def load_adapted(name: str | Path, needs_tokenizer: bool = True) -> SffdaForImageClassification:
     with explained(name):
-        return AutoModelForImageClassification.from_pretrained(name, trust_remote_code=False)
+        options = {"trust_remote_code": False, "needs_tokenizer": needs_tokenizer}
+        return AutoModelForImageClassification.from_pretrained(name, **options)
 
 
 def load_classifier(name: str | Path, **options: Any) -> StockClassifier:

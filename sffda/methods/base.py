@@ -40,12 +40,18 @@ class Method(nn.Module):
     Attributes:
         Config: The class of its options, which are the constructor's keywords and become `config`.
         observed: What `forward` notes about a batch for later analysis, such as `pseudo_labels`.
+        is_replayable: Whether `forward` and `objective` depend on tensors alone and read none, so that a CUDA graph can
+            stand in for them. `progress` is then a tensor. A subclass must say so again.
     """
 
     Config: ClassVar[type[Options]] = Options
     needs_captions = True
     needs_pixels = False
+    is_replayable = False
     model: Any
+
+    def __init_subclass__(cls) -> None:
+        cls.is_replayable = vars(cls).get("is_replayable", False)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -78,7 +84,7 @@ class Method(nn.Module):
         """Named, weighted losses. They are recorded as they are, so that a curve shows learning and no schedule."""
         raise NotImplementedError
 
-    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+    def objective(self, terms: dict[str, Tensor], progress: float | Tensor) -> Tensor:
         """What is minimised, when the share `progress` of training is done."""
         return torch.stack(list(terms.values())).sum()
 

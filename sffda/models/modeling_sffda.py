@@ -50,12 +50,15 @@ class SffdaForImageClassification(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **kwargs: Any) -> Any:
+        """With `needs_tokenizer=False`, one is loaded only for a student that reads captions. It can take seconds."""
         source = pretrained_model_name_or_path
+        needs_tokenizer = kwargs.pop("needs_tokenizer", True)
         options = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs} | {"trust_remote_code": False}
         loaded = super().from_pretrained(source, *args, **{"use_kernels": False} | kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         model.image_processor = AutoImageProcessor.from_pretrained(source, backend="pil", **options)
-        model.tokenizer = AutoTokenizer.from_pretrained(source, config=model.config.vlm_config, **options)
+        if needs_tokenizer or (model.config.has_student and model.config.student_reads_captions):
+            model.tokenizer = AutoTokenizer.from_pretrained(source, config=model.config.vlm_config, **options)
         return loaded
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from sffda.data.captions import read_captions
 from sffda.data.classes import class_finder
 from sffda.data.joining import SPLIT_SUFFIX, join_captions
+from sffda.data.storage import own_name
 from sffda.data.target import Target, stored_images
 from sffda.errors import UserError
 from sffda.reproduction.grid import class_names, domain_names
@@ -81,7 +82,7 @@ def _joined(files: CaptionSet, file_names: Sequence[str], root: Path | None) -> 
 
 def _original_names(target: Target, classes: list[str]) -> list[str] | None:
     """`class/file` for the rows of a dataset. The Hub keeps an image's file name at most, and not its folders."""
-    paths = [image and image["path"] for image in stored_images(target.dataset)["image"]]
+    paths = list(map(own_name, stored_images(target.dataset)["image"]))
     if not all(paths):
         return None
     folders = ["unlabelled" if label is None else classes[label] for label in target.labels(classes)]

@@ -12,7 +12,8 @@ from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from sffda.data.images import UnreadableImage, decode
+from sffda.data.images import decode
+from sffda.data.storage import UnreadableImage
 from sffda.data.target import KEY
 from sffda.errors import UserError
 from sffda.reviewing.session import Session

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +17,14 @@ from sffda.data.description import describe_inputs
 from sffda.data.sources import Data, is_on_disk, load_target
 from sffda.data.target import Target, image_keys
 from sffda.errors import UserError, examples
-from sffda.evaluation.classifying import Classified, classify
+from sffda.evaluation.classifying import Classified, classify, extract_in_parts
 from sffda.evaluation.predictions import baseline_heads
 from sffda.features.cache import FeatureCache
 from sffda.features.extraction import extract, image_stream
 from sffda.hardware import Hardware, choose_hardware, short_of_memory
 from sffda.hashing import fingerprint
 from sffda.hub.access import push, pushing, reserve
+from sffda.run.budget import images_in_budget
 from sffda.run.dispatch import fit_run
 from sffda.run.fitting import Fit
 from sffda.run.folder import claim
@@ -36,8 +38,6 @@ from sffda.training.estimate import estimate
 from sffda.training.tracking import tracker_names
 
 log = logging.getLogger(__name__)
-
-CHUNK = 4096  # images outside the sample that are classified between two trims of the cache
 
 
 def adapt(data: Data | None = None, *, config: Configs = None, **options: Any) -> Result:
@@ -55,7 +55,7 @@ def adapt(data: Data | None = None, *, config: Configs = None, **options: Any) -
 def run(settings: Settings, in_memory: Data | None = None) -> Result:
     options = settings.run
     start = time.perf_counter()
-    target = target_of(options, in_memory)
+    target = target_of(options, in_memory, one_pass=not settings.entry)
     Task.of(settings, target)  # These three report a mistake before any image is opened.
     tracker_names(settings.training)
     hardware = choose_hardware(settings.training.precision, settings.training.device)
@@ -67,7 +67,8 @@ def run(settings: Settings, in_memory: Data | None = None) -> Result:
         if options.push_to_hub:
             distributed.run_on_main_process(reserve, options.push_to_hub, options.public)
         resume_state = ResumeState(folder.unfinished) if folder else None
-        target = resume_state.fix(target.keyed()) if resume_state else target.keyed()
+        target = target.keyed() if settings.entry else target  # Training reads a file again, and must see no change.
+        target = resume_state.fix(target) if resume_state else target
         with FeatureCache().trimmed(), short_of_memory("Adapt on fewer images with --max-images."):
             result = _adapt(settings, target, hardware, resume_state)
         result.metrics["arrived_later"] = files_added_since_start(settings, target)
@@ -87,7 +88,9 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
     training = settings.training.resolved() if task.trains else None
     model = task.load_model(options, hardware.device).on_device(hardware, training)
     second = second_encoder(settings, hardware)
-    sample = sorted({*target.sample(options.max_images, settings.training.seed), *task.labels})
+    width = sum(encoder.dim for encoder in (*model.image_encoders.values(), second) if encoder)
+    limit = options.max_images or distributed.run_on_main_process(images_in_budget, width, len(task.names), hardware)
+    sample = sorted({*target.sample(limit, settings.training.seed), *task.labels})
     others = sorted(set(range(len(target))).difference(sample))
     if options.makes_captions and reads_captions(settings):
         target = with_missing_captions(target, [row for row in sample if row < len(target)], options, hardware)
@@ -96,7 +99,7 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
     captions = [text for row in sample if reads_captions(settings) and (text := joined.captions[row])]
     images = image_stream(model.vision, joined.dataset.select(sample))
     cost = estimate(model, images, captions, training, len(others), second)
-    log.info("Estimate on %s: %s.", hardware.device, cost)
+    log.info("Estimate on %s: %s%s.", hardware.device, cost, "" if target.is_keyed else ", less what is cached")
     cost.require_room(FeatureCache().root, options.output if distributed.is_main() else None)
 
     job, extraction = prepare_job(model, second, joined, sample, task, settings)
@@ -104,11 +107,12 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
         job = replace(job, resume=_training_state(resume_state, model, target, task, settings))
     fit = fit_run(job, task.open_set)
 
-    heads = baseline_heads(model, extraction.features) | fit.heads()
-    parts = [Classified(extraction.rows, heads, extraction.skipped, extraction.blank)]
-    for start in range(0, len(others), CHUNK):
-        parts.append(_classify_others(model, fit, target, others[start : start + CHUNK], list(heads)))
-        FeatureCache().trim()
+    if others and not options.max_images:
+        reason = f"Adapted on a sample of {limit:,} images, to bound the memory. --max-images sets another size."
+        fit = replace(fit, reasons=[*fit.reasons, reason])
+
+    first = Classified.of(extraction, baseline_heads(model, extraction.features) | fit.heads())
+    parts = [first, *_classify_others(model, fit, target, others)]
     return build_result(fit, Classified.merge(parts), target, set(sample), task, settings, hardware)
 
 
@@ -135,14 +139,13 @@ def _training_state(
 
 
 def _classify_others(
-    backbone: SffdaForImageClassification, fit: Fit, target: Target, rows: list[int], head_names: list[str]
-) -> Classified:
-    """For images outside the sample, the image-only head stands in for any head that cannot answer."""
-    part = classify(fit.model, target, rows)
-    if not part.rows:
-        return part
-    heads = part.heads | baseline_heads(backbone, extract(backbone, target, part.rows).features)
-    return replace(part, heads={name: heads.get(name, heads["image-only"]) for name in head_names})
+    backbone: SffdaForImageClassification, fit: Fit, target: Target, rows: list[int]
+) -> Iterator[Classified]:
+    """The images outside the sample, part by part."""
+    for extraction in extract_in_parts(fit.model, target, rows) if rows else ():
+        part = classify(fit.model, target, extraction)
+        before = extract(backbone, target, part.rows) if fit.training and part.rows else extraction
+        yield replace(part, heads=baseline_heads(backbone, before.features) | part.heads)
 
 
 def files_added_since_start(settings: Settings, target: Target) -> list[str]:
@@ -150,7 +153,7 @@ def files_added_since_start(settings: Settings, target: Target) -> list[str]:
     if not (target.root and isinstance(options.data, Path | list)):
         return []
     try:
-        now = load_target(options.data, **options.data_options | {"captions": None})
+        now = load_target(options.data, **options.model_copy(update={"captions": None}).data_options)
     except (UserError, OSError):  # The work is done, and must be saved whatever has become of the folder.
         return []
     return sorted(set(now.file_names) - set(target.file_names))

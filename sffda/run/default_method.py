@@ -14,14 +14,13 @@ from sffda.features.table import Features
 from sffda.run.fitting import Fit, Job, fit_zero_shot
 from sffda.solvers.linear_head import fit_linear_head
 from sffda.solvers.problem import Problem, Solution
-from sffda.solvers.solve import solve
 
 CAPTION_WEIGHT = 0.35  # the captions' largest share of the solver's teacher
 
 
 def fit_default(job: Job) -> Fit:
     problem, reasons = solver_problem(job)
-    solution = run_on_main_process(solve, problem)
+    solution = job.solve(problem)
     reasons += _explanation(problem, solution)
     verdict = run_on_main_process(judge, solution.labels, job.problem, solution)
     fit = replace(fit_zero_shot(job, solution), verdict=verdict, reasons=reasons)
@@ -29,10 +28,14 @@ def fit_default(job: Job) -> Fit:
         return replace(fit, reasons=[*reasons, "That looked worse than zero-shot, so zero-shot's answers are kept."])
 
     model = fit.model
-    zero_shot = (model.prototypes / model.temperature).cpu()
-    weight, bias = run_on_main_process(fit_linear_head, problem.features.images, solution.logits, zero_shot)
+    inputs = problem.features.images, solution.logits, model.prototypes / model.temperature
+    weight, bias = run_on_main_process(_fit_head, inputs, job.solver_device)
     model.use_head(weight * model.temperature.cpu(), bias)
     return replace(fit, method="graph-mixture", is_transductive=True)
+
+
+def _fit_head(inputs: tuple[Tensor, ...], device: torch.device) -> list[Tensor]:
+    return [each.cpu() for each in fit_linear_head(*(each.to(device) for each in inputs))]
 
 
 def solver_problem(job: Job, weight: Tensor | None = None) -> tuple[Problem, list[str]]:

@@ -25,7 +25,7 @@ def _fit_closed_set(job: Job) -> Fit:
     settings = job.settings
     if settings.is_solved:
         return fit_default(job)
-    solution = run_on_main_process(solve, job.problem)  # It judges the result, and takes no part in it.
+    solution = job.solve(job.problem)  # It judges the result, and takes no part in it.
     if not settings.entry:
         return fit_zero_shot(job, solution)
     fit = fit_named_method(job, partial(settings.entry.build, **settings.method), solution)

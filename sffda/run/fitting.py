@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import datasets
+import torch
 from torch import Tensor
 
 from sffda.classifiers import SffdaForImageClassification as Model
@@ -19,6 +20,7 @@ from sffda.features.extraction import embed_readable, with_captions
 from sffda.features.table import Features
 from sffda.methods.base import Method
 from sffda.solvers.problem import Problem, Solution
+from sffda.solvers.solve import solve
 from sffda.training.history import History
 from sffda.training.trainer import Trainer
 
@@ -39,6 +41,15 @@ class Job:
 
     def select(self, rows: Sequence[int]) -> "Job":
         return replace(self, dataset=self.dataset.select(rows), problem=self.problem.select(rows))
+
+    @property
+    def solver_device(self) -> torch.device:
+        """MPS lacks the decompositions that the solver needs."""
+        return self.model.device if self.model.device.type == "cuda" else torch.device("cpu")
+
+    def solve(self, problem: Problem) -> Solution:
+        """On a GPU if there is one. The solution is on the host, and the same in every process."""
+        return run_on_main_process(lambda: solve(problem.to(self.solver_device)).cpu())
 
 
 @dataclass(frozen=True)

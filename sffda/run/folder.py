@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from sffda.errors import CollapseError, UserError
-from sffda.files import encoded, flush, writing
+from sffda.files import flush, write_text, writing
 from sffda.manifest import MANIFEST, Manifest, digest, set_aside, unused_name
 
 WORK = ".sffda"
@@ -38,7 +38,7 @@ class OutputFolder:
 
     def write(self, name: str, text: str) -> None:
         with writing(self.path / name):
-            (self.staging / name).write_bytes(encoded(text, name))
+            write_text(self.staging / name, text, name)
 
     def publish(self) -> None:
         """Put the staged files in place of the command's earlier result."""

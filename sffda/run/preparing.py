@@ -37,8 +37,7 @@ def second_encoder(settings: Settings, hardware: Hardware) -> Encoder | None:
             first_line(error.__cause__ or error),
         )
         encoder = None
-    everywhere = distributed.merged({distributed.state().process_index: encoder is not None})
-    return encoder if all(everywhere.values()) else None
+    return encoder if all(distributed.gathered(encoder is not None)) else None
 
 
 @torch.no_grad()

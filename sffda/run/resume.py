@@ -33,8 +33,10 @@ class ResumeState:
         return path
 
     def _plan(self, target: Target) -> tuple[list[int], list[str]]:
-        keys = (key.partition("-")[0] for key in image_keys(target.dataset))  # An unreadable file's ends in its row.
-        now = list(zip(target.file_names, keys, strict=True))
+        """A run that does not train has not hashed its files. All that it keeps is in the cache, by content."""
+        keys = image_keys(target.dataset) if target.is_keyed else [""] * len(target)
+        # An unreadable file's key ends in its row.
+        now = [(name, key.partition("-")[0]) for name, key in zip(target.file_names, keys, strict=True)]
         path = self.folder / "files.json"
         if path.exists():
             plan = json.loads(path.read_text(encoding="utf-8"))

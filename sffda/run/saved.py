@@ -18,13 +18,13 @@ from sffda.run.folder import NEW_CAPTIONS
 _COLUMNS = ("file_name", "label", "score", "head", "runner_up", "zero_shot")
 
 
-def target_of(options: RunOptions, data: Data | None = None) -> Target:
+def target_of(options: RunOptions, data: Data | None = None, one_pass: bool = False) -> Target:
     """`data` stands in for the DATA of the options."""
     if data is None and options.data is None:
         return load_target(demo.demo_dataset())
     if data is None and options.data == IN_MEMORY:
         raise UserError("That run's images were in memory. Give DATA again.")
-    return load_target(options.data if data is None else data, **options.data_options)
+    return load_target(options.data if data is None else data, one_pass=one_pass, **options.data_options)
 
 
 def run_options(folder: Path) -> RunOptions:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sffda.config.data import is_hub_id
 from sffda.config.settings import Settings
-from sffda.data.target import Target, image_keys
+from sffda.data.target import Target, files_digest, image_keys
 from sffda.evaluation import curves
 from sffda.evaluation.account import account_of, next_step
 from sffda.evaluation.captions import caption_proxies
@@ -35,7 +35,7 @@ def build_result(
     classified = classified.before(len(target))  # The examples' rows follow DATA's.
     target = target.select(classified.rows)
     learned = set(learned_from.values())
-    truth = zip(image_keys(target.dataset), target.labels(names, task.open_set), strict=True)
+    truth = zip(classified.keys, target.labels(names, task.open_set), strict=True)
     labels = [None if key in learned else label for key, label in truth]
     held_out = [row not in sample for row in classified.rows]
     fitted = [label for label, outside in zip(labels, held_out, strict=True) if not outside]
@@ -59,7 +59,7 @@ def build_result(
         "left_out": {name: score(head, fitted, names) for name, head in fit.left_out.items()},
         "certificate": certify(classified.heads, labels, held_out, options.teacher_error),
         "caption_proxies": caption_proxies(target.captions, known, names, task.prompts),
-        "data_digest": target.digest(),
+        "data_digest": files_digest(target.file_names, classified.keys),
     }
     metrics |= _of_training(fit.training, fitted, hardware) if fit.training else {"losses": []}
     decided = {

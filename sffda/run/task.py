@@ -51,6 +51,8 @@ class Task:
     def of(cls, settings: Settings, target: Target) -> Self:
         """It decodes no image and loads no weights, so it reports a mistake early."""
         options = settings.run
+        if options.streaming and settings.entry:
+            raise UserError("Training reads images out of order, and a stream cannot. Leave out --streaming.")
         source = source_classes(options.source_model) if options.source_model else None
         # The classes are a source model's, unless the data names one that it lacks, which is then reported.
         covers = source and (options.open_set or None not in map(class_finder(source), target.class_names))
@@ -78,7 +80,8 @@ class Task:
     def with_examples(self, target: Target) -> Target:
         if self.examples is None:
             return target
-        return concatenate([target, self.examples], ["", EXAMPLES], distinct=False).keyed()
+        joined = concatenate([target, self.examples], ["", EXAMPLES], distinct=False)
+        return joined.keyed() if target.is_keyed else joined
 
     def load_model(self, options: RunOptions, device: torch.device) -> SffdaForImageClassification:
         model = load_backbone(

@@ -108,7 +108,7 @@ def learn(label_free: Solution, labels: Tensor, config: FewLabelsConfig = DEFAUL
 
 def at_most(limit: int, count: int) -> Tensor:
     """A seeded sample of the positions up to `count`."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:limit].sort().values
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")[:limit].sort().values
 
 
 def _posterior(kernel: Kernel, points: Tensor, targets: Tensor, config: FewLabelsConfig) -> tuple[Tensor, Tensor]:

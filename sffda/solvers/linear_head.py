@@ -17,7 +17,7 @@ def fit_linear_head(embeddings: Tensor, logits: Tensor, zero_shot: Tensor) -> tu
     start = ZERO_SHOT_WEIGHT * zero_shot
     answers = F.one_hot(logits.argmax(dim=1), logits.shape[1]).float()
     change, bias = fit_probe(embeddings, answers, embeddings @ start.T, min_spread=0.1)
-    scale = _scale_for(F.linear(embeddings, start + change, bias), _mean_score(logits))
+    scale = scale_for(F.linear(embeddings, start + change, bias), _mean_score(logits))
     return scale * (start + change), scale * bias
 
 
@@ -25,7 +25,7 @@ def _mean_score(logits: Tensor) -> float:
     return float(logits.softmax(dim=1).amax(dim=1).mean())
 
 
-def _scale_for(logits: Tensor, mean_score: float) -> float:
+def scale_for(logits: Tensor, mean_score: float) -> float:
     """The factor, up to 1, that brings the logits down to this mean score."""
     low = 0.0
     high = 1.0
@@ -52,7 +52,7 @@ def fit_probe(
 
 @torch.enable_grad()
 def _logistic_change(inputs: Tensor, before: Tensor, probs: Tensor) -> Tensor:
-    change = torch.zeros(before.shape[1], inputs.shape[1], requires_grad=True)
+    change = inputs.new_zeros(before.shape[1], inputs.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([change], max_iter=60, history_size=10, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:

@@ -1,7 +1,7 @@
 """What a solver is given, and what it returns. N is the number of images and K of classes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -40,6 +40,11 @@ class Problem:
         labels = None if self.labels is None else self.labels[list(rows)]
         return type(self)(self.features.select(rows), self.zero_shot[list(rows)], self.class_prior, labels)
 
+    def to(self, device: torch.device) -> Self:
+        features = replace(self.features, views=self.features.views_on(device))
+        class_prior, labels = (None if each is None else each.to(device) for each in (self.class_prior, self.labels))
+        return type(self)(features, self.zero_shot.to(device), class_prior, labels)
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -68,6 +73,11 @@ class Solution:
     @property
     def labels(self) -> Tensor:
         return self.probs.argmax(dim=1)
+
+    def cpu(self) -> Self:
+        embedding = Embedding(*(tensor.cpu() for tensor in vars(self.embedding).values()))
+        graph = KnnGraph(self.graph.indices.cpu(), self.graph.weights.cpu())
+        return replace(self, probs=self.probs.cpu(), embedding=embedding, graph=graph)
 
 
 def label_tensor(labels: Mapping[int, int], count: int) -> Tensor:

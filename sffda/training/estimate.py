@@ -10,8 +10,10 @@ import torch
 from sffda import distributed
 from sffda.classifiers import SffdaForImageClassification
 from sffda.config.training import TrainingArguments
+from sffda.data.target import KEY
 from sffda.encoders.base import Encoder, count_parameters
 from sffda.errors import UserError
+from sffda.features.encoding import Embedder, PrefixCache
 from sffda.features.streams import ImageStream
 from sffda.hardware import matrix_rate
 from sffda.training.freezing import encoder_parameters
@@ -63,12 +65,14 @@ def estimate(
 ) -> Estimate:
     """For a run that trains on `captions` with `args`, or only encodes, and then classifies `others` images.
 
-    Those of `images` that are in the cache cost nothing.
+    Those of `images` that are in the cache cost nothing, which shows only if they have been hashed.
     """
     vision = model.vision
     text = model.text
-    cached = images.cached_prefixes if vision.prefix_size() else images.cached_embeddings()
-    new_images = sum(key not in cached for key in set(images.keys))
+    count = new_images = len(images.dataset)
+    if KEY in images.dataset.column_names:
+        cached = PrefixCache(vision) if vision.prefix_size() else Embedder(vision).cache
+        new_images = sum(key not in cached for key in set(images.keys))
     texts = len(set(captions))
     one_pass = sum(tower.operations() for tower in model.image_encoders.values())
     operations = (new_images + others) * one_pass + texts * text.operations()
@@ -78,7 +82,7 @@ def estimate(
     output = 4 * (count_parameters(model) - unsaved)
     memory = 0
     if args and args.epochs:
-        schedule = Schedule(len(captions) or len(images.keys), args.epochs, args, args.max_steps)
+        schedule = Schedule(len(captions) or count, args.epochs, args, args.max_steps)
         # A method that trains another tower than the backbone's sends gradients through all of both, to the pixels.
         towers = [*model.image_encoders.values(), *([text] if captions else [])]
         tail = sum(tower.operations(tower.split if len(model.image_encoders) == 1 else None) for tower in towers)
@@ -88,7 +92,7 @@ def estimate(
             else vision.operations() - vision.operations(vision.split)
         )
         batches = schedule.steps * schedule.batches_per_step
-        operations += batches * schedule.batch_size * (3 * tail + prefix) + (len(images.keys) + others) * tail
+        operations += batches * schedule.batch_size * (3 * tail + prefix) + (count + others) * tail
         output += (
             0 if args.train == "lora" else 12 * sum(map(torch.numel, encoder_parameters(model)))
         )  # to continue from

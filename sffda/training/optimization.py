@@ -9,7 +9,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sffda import distributed
 from sffda.config.training import TrainingArguments
@@ -31,27 +31,39 @@ class Optimization:
         self.towers = towers
         self.gradient_limit = args.gradient_limit
         self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
+        vision = method.model.vision
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
-        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
+        adamw = partial(torch.optim.AdamW, capturable=vision.device.type == "cuda")
+        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else adamw
         groups = (pretrained, towers, args.learning_rate), (sgd, heads, args.head_learning_rate)
         self.optimizers = [
             optimizer(weights, lr=rate, weight_decay=args.weight_decay, fused=True)
             for optimizer, weights, rate in groups
             if weights and rate
         ]
-        vision = method.model.vision
+        self.rates = [torch.zeros((), device=vision.device) for _ in self.optimizers] if vision.static_shapes else None
         self.scaler = torch.amp.GradScaler(vision.device.type, enabled=vision.dtype == torch.float16)
         self.stateful: list[Any] = [*self.optimizers, self.scaler]
 
-    def step(self, step: int) -> None:
+    def set_rates(self, step: int) -> None:
+        """A step of static shape has them in tensors, since a graph would keep the first number that it saw."""
+        for index, optimizer in enumerate(self.optimizers):
+            rate = optimizer.defaults["lr"] * (1 + 3e-4 * step) ** -0.75
+            optimizer.param_groups[0]["lr"] = self.rates[index].fill_(rate) if self.rates else rate
+
+    def update(self) -> None:
         if self.towers and self.gradient_limit:
             self.scaler.unscale_(self.optimizers[0])
             _clip(self.towers, self.gradient_limit)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 + 3e-4 * step) ** -0.75
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
+
+    def moments(self) -> list[Tensor]:
+        """The optimisers' own tensors, which their first update makes."""
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        return [value for state in states for value in state.values()]
 
     def save(self, path: Path, history: History) -> None:
         frozen = {name for name, weight in self.method.named_parameters() if not weight.requires_grad}

@@ -1,12 +1,11 @@
 """Which images each step sees."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from sffda.config.training import TrainingArguments
-
-Step = list[list[int]]  # the rows of each batch whose gradients it sums
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,12 @@ class Schedule:
         planned = self.epochs * self.steps_per_epoch
         return min(planned, self.max_steps or planned)
 
-    def rest_of_epoch(self, step: int) -> list[Step]:
-        """The steps from this one to the end of its epoch, or of the schedule."""
-        epoch, done = divmod(step, self.steps_per_epoch)
-        order = np.random.default_rng([self.args.seed, epoch]).permutation(self.images)
-        shape = self.steps_per_epoch, self.batches_per_step, self.batch_size
-        return order[: np.prod(shape)].reshape(shape)[done:][: self.steps - step].tolist()
+    def batches(self, step: int) -> Iterator[tuple[int, list[int]]]:
+        """The epoch and the rows of each batch, from this step to the end."""
+        while step < self.steps:
+            epoch, done = divmod(step, self.steps_per_epoch)
+            order = np.random.default_rng([self.args.seed, epoch]).permutation(self.images)
+            shape = self.steps_per_epoch, self.batches_per_step, self.batch_size
+            rest = order[: np.prod(shape)].reshape(shape)[done:][: self.steps - step]
+            yield from ((epoch, rows.tolist()) for rows in rest.reshape(-1, self.batch_size))
+            step += len(rest)

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +19,29 @@ from sffda import distributed
 from sffda.classifiers import Classifier
 from sffda.config.training import TrainingArguments
 from sffda.encoders.base import Encoder
-from sffda.errors import UserError, examples
-from sffda.fast.compiling import compiled
-from sffda.features.extraction import image_stream
-from sffda.features.streams import ImageStream, TextStream, prefetched
-from sffda.hardware import choose_hardware, short_of_memory, to_device
+from sffda.errors import UserError
+from sffda.fast import cuda
+from sffda.fast.compiling import compiled, repays_compiling
+from sffda.fast.towers import FastEncoder
+from sffda.features.streams import ImageStream, TextStream
+from sffda.hardware import choose_hardware, deterministic_algorithms, short_of_memory
 from sffda.methods.base import Batch, Method
 from sffda.progress import progress_bar
+from sffda.training.batches import EmbeddingBatches, TrainingBatches
 from sffda.training.estimate import LESS_MEMORY
 from sffda.training.freezing import trained_weights
 from sffda.training.history import History
 from sffda.training.optimization import Optimization
-from sffda.training.schedule import Schedule, Step
+from sffda.training.replay import ReplayedStep
+from sffda.training.schedule import Schedule
+from sffda.training.step import Step
 from sffda.training.tracking import tracked, tracker_names
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
 
-Batches = Callable[[int, list[int]], Batch]  # from an epoch and rows
+Batches = Callable[[Schedule, int], Iterator[Batch]]  # those of each step, from the given one on
 
 
 class Trainer:
@@ -87,9 +91,9 @@ class Trainer:
         )
         self.accelerator.native_amp = False  # The towers cast for themselves, and losses stay in fp32.
         self.accelerator.scaler = None
-        self.images = image_stream(self.model.vision, train_dataset.select(self.rows))
-        if method.needs_captions:
-            self.captions = TextStream(self.model.text, [captions[row] for row in self.rows])
+        self.images = ImageStream(self.model.vision, train_dataset.select(self.rows))
+        texts = [captions[row] for row in self.rows] if method.needs_captions else None
+        self.captions = TextStream(self.model.text, texts) if texts else None
         set_seed(self.args.seed)
         method.attach(self.model)
         method.prepare(len(self.rows))
@@ -104,13 +108,15 @@ class Trainer:
         self.original.documents = {}  # An earlier card no longer describes it.
         if self.method.needs_captions:  # What the text tower learns from them, the backbone cannot give back.
             self.model.config.has_text_tower = True
-        self.model.vision = compiled(self.images.encoder, args.compile, schedule.steps)
-        with (
-            short_of_memory(LESS_MEMORY),
-            tracked(self.accelerator, args),
-            trained_weights(self.model, args) as weights,
-        ):
-            self.history = self._fit(self.method, weights, self._batch, schedule)
+        if repays_compiling(self.model.vision, schedule.steps) if args.compile is None else args.compile:
+            for name in self.model.ENCODERS:
+                setattr(self.model, name, compiled(getattr(self.model, name), strict=bool(args.compile)))
+        images = self.images
+        batches = TrainingBatches(
+            images.encoder, images.dataset, self.captions, args, self.method.needs_pixels, self.rows
+        )
+        with tracked(self.accelerator, args), trained_weights(self.model, args) as weights:
+            self.history = self._fit(self.method, weights, batches, schedule)
         self.finish()
         return self.history.losses
 
@@ -118,13 +124,9 @@ class Trainer:
         """Finalise the method, and let it train its heads on the encoders as they are. `train` ends with this."""
         heads = self.method.finalize()
         if heads and self.args.head_epochs:
-            images = self.images.embeddings()
-            captions = self.captions.embeddings() if self.method.needs_captions else None
-
-            def batch(epoch: int, rows: list[int]) -> Batch:
-                return Batch(images[rows], None if captions is None else captions[rows], self._on_device(rows))
-
-            self._fit(heads, [], batch, Schedule(len(self.rows), self.args.head_epochs, self.args))
+            captions = self.captions.embeddings() if self.captions else None
+            batches = EmbeddingBatches(self.images.embeddings(), captions, self.model.device)
+            self._fit(heads, [], batches, Schedule(len(self.rows), self.args.head_epochs, self.args))
         self.original.eval()
 
     def _fit(self, method: Method, towers: list[nn.Parameter], batches: Batches, schedule: Schedule) -> History:
@@ -138,11 +140,18 @@ class Trainer:
         if first:
             self.trained_parameters = sum(map(torch.numel, optimization.weights))
         module = self.accelerator.prepare_model(method, device_placement=False) if first else method
+        step = Step(method, module, optimization, self.accelerator)
+        take_step = ReplayedStep(step) if self._replays(method, optimization) else step
+        coming = batches(schedule, len(history.losses))
         losses: list[dict[str, Tensor]] = []
         observed: list[dict[str, Any]] = []
         saved = time.monotonic()
 
-        with progress_bar("Training" if first else "Training the head", schedule.steps, "step") as bar:
+        with (
+            short_of_memory(LESS_MEMORY),
+            deterministic_algorithms() if self.args.deterministic else nullcontext(),
+            progress_bar("Training" if first else "Training the head", schedule.steps, "step") as bar,
+        ):
             bar.update(len(history.losses))
             while (start := len(history.losses)) < schedule.steps:
                 epoch = start // schedule.steps_per_epoch
@@ -150,22 +159,22 @@ class Trainer:
                 if start % schedule.steps_per_epoch == 0:
                     method.eval().before_epoch(epoch, self._embed)
                 method.train()
-                loaded = prefetched(partial(_load, batches, epoch), schedule.rest_of_epoch(start), self.model.device)
-                for step, step_batches in enumerate(loaded, start):
-                    set_seed((self.args.seed + step) % 2**32)  # so that a continued run draws what an unbroken one does
-                    method.before_step(step, schedule.steps_per_epoch)
-                    terms, notes = self._backward(method, module, step_batches, step / schedule.steps, optimization)
-                    optimization.step(step)
-                    losses.append(terms)
-                    observed += [{"step": step, "epoch": epoch, **note} for note in notes]
+                for number in range(start, min((epoch + 1) * schedule.steps_per_epoch, schedule.steps)):
+                    step_batches = list(islice(coming, schedule.batches_per_step))
+                    set_seed((self.args.seed + number) % 2**32)  # so that a continued run draws as an unbroken one does
+                    method.before_step(number, schedule.steps_per_epoch)
+                    step.advance(number, schedule.steps)
+                    record = take_step(step_batches)
+                    losses.append(record.losses)
+                    observed += [{"step": number, "epoch": epoch, **note} for note in record.notes]
                     bar.update()
                     if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
                         break
                 history.read(losses, observed)
                 history.seconds += time.monotonic() - began
                 bar.set_postfix(loss=f"{sum(history.losses[-1].values()):.3f}", refresh=False)
-                for step, values in enumerate(history.losses[start:], start) if first else ():
-                    self.accelerator.log(values, step)
+                for number, values in enumerate(history.losses[start:], start) if first else ():
+                    self.accelerator.log(values, number)
 
                 done = len(history.losses)
                 if (
@@ -182,43 +191,14 @@ class Trainer:
         method.requires_grad_(True).eval()
         return history
 
-    def _backward(
-        self, method: Method, module: nn.Module, batches: list[Batch], progress: float, optimization: Optimization
-    ) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
-        """Sum the gradients of a step's batches. Returns their mean losses, and what the method noted in each."""
-        means: dict[str, Tensor] = {}
-        notes = []
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else self.accelerator.no_sync(module):
-                terms = module(batch)
-                self.accelerator.backward(optimization.scaler.scale(method.objective(terms, progress) / len(batches)))
-            means = {name: term.detach() / len(batches) + means.get(name, 0) for name, term in terms.items()}
-            notes.append({"rows": batch.rows, **method.observed})
-            method.observed = {}
-        return means, notes
-
-    def _batch(self, epoch: int, rows: list[int]) -> Batch:
-        ours = distributed.share(rows)
-        view = self.args.augmentation
-        images = self.images
-        assert view
-        loads = view != "none" or self.method.needs_pixels
-        pixels = images.load(ours, view, f"{self.args.seed} {epoch}") if loads else None
-        inputs = pixels if pixels is not None and view != "none" else images.batch(ours)
-        unreadable = images.images.unreadable
-        if broken := [row for row in ours if images.keys[row] in unreadable]:
-            places = examples(self.rows[row] for row in broken)
-            reason = unreadable[images.keys[broken[0]]]
-            raise UserError(f"The images in rows {places} of the dataset cannot be read: {reason}. Remove them.")
-        captions = self.captions.batch(ours) if self.method.needs_captions else None
-        return Batch(inputs, captions, self._on_device(rows), pixels)
+    def _replays(self, method: Method, optimization: Optimization) -> bool:
+        """A graph holds neither a collective, nor a skipped fp16 step, nor the saved generators of checkpointing."""
+        vision = self.model.vision
+        if not (cuda.has_graphs(vision.device) and vision.static_shapes and method.is_replayable):
+            return False
+        are_ours = all(isinstance(encoder, FastEncoder) for encoder in self.model.encoders)
+        suits_towers = are_ours and distributed.count() == 1 and not self.args.activation_checkpointing
+        return not optimization.scaler.is_enabled() and (suits_towers or method is not self.method)
 
     def _embed(self, encoder: Encoder) -> Tensor:
-        return ImageStream(encoder, self.images.images).embeddings().to(encoder.device)
-
-    def _on_device(self, rows: list[int]) -> Tensor:
-        return to_device(torch.tensor(rows), self.model.device)
-
-
-def _load(batches: Batches, epoch: int, step: Step) -> list[Batch]:
-    return [batches(epoch, rows) for rows in step]
+        return ImageStream(encoder, self.images.dataset).embeddings().to(encoder.device)

@@ -1,5 +1,6 @@
 """Dual-stream semantic guidance: captions pull the towers to the domain, and class anchors teach a student."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from sffda import losses
 from sffda.classifiers import SffdaForImageClassification
 from sffda.config.dssg import DSSGConfig
-from sffda.hardware import to_device
+from sffda.fast.cuda import overlapped
 from sffda.methods.base import Batch, Method
 from sffda.methods.dssg.anchors import ANCHORS, Static
 
@@ -25,6 +26,7 @@ class DSSG(Method):
     Config = DSSGConfig
     config: DSSGConfig
     model: SffdaForImageClassification
+    is_replayable = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -48,8 +50,12 @@ class DSSG(Method):
         self.anchors.before_step(self.model, step, steps_per_epoch)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        images, captions = self.embed(batch)
-        teacher = self.teacher(images, batch.rows)
+        encode_images = partial(self.model.encode_images, batch.images)
+        texts, images = overlapped(partial(self._encode_texts, batch), encode_images, batch.rows.device)
+        captions, anchors = texts
+        images = batch.gather(images)
+        captions = None if captions is None else batch.gather(captions)
+        teacher = self.teacher(images, anchors)
         self.observed["pseudo_labels"] = teacher.argmax(dim=1)
         if self.config.track_drift:
             self._observe_drift(images)
@@ -59,13 +65,9 @@ class DSSG(Method):
         contrastive = self.config.contrastive_weight * losses.contrastive_loss(images, captions, temperature)
         return {"contrastive": contrastive, **self.student_losses(images, captions, teacher)}
 
-    def teacher(self, images: Tensor, rows: Tensor) -> Tensor:
-        """The [B, K] logits of the dynamic teacher (Eq. 6 and 13)."""
-        return self._logits(images, self.anchors(self.model))
-
-    def final_teacher(self, images: Tensor, rows: Tensor) -> Tensor:
-        """The teacher once the towers have stopped."""
-        return self.model.prototype_logits(images)
+    def teacher(self, images: Tensor, anchors: Tensor) -> Tensor:
+        """The [B, K] logits of a teacher (Eq. 6 and 13)."""
+        return images @ anchors.T / self.model.temperature
 
     def student_losses(self, images: Tensor, captions: Tensor | None, teacher: Tensor) -> dict[str, Tensor]:
         """Eq. 8 and 9, with their weights."""
@@ -73,13 +75,13 @@ class DSSG(Method):
         form = self.config.loss_form
         student = self.model.student_head(images, captions)
         self_training = losses.self_training_loss(student, teacher, config.confidence_threshold, form)
-        distiller = teacher if self.static is None else self._logits(images, self.static.weight)
+        distiller = teacher if self.static is None else self.teacher(images, self.static.weight)
         return {
             "self_training": config.self_training_weight * self_training,
             "distillation": config.distillation_weight * losses.cmkd_loss(student, distiller, form=form),
         }
 
-    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+    def objective(self, terms: dict[str, Tensor], progress: float | Tensor) -> Tensor:
         ramp = losses.distillation_ramp(progress) if self.config.loss_form == "code" else 1.0
         return super().objective(terms | {"distillation": ramp * terms["distillation"]}, progress)
 
@@ -89,19 +91,22 @@ class DSSG(Method):
         self.model.config.has_student = True
         return StudentAlone(self)
 
-    def _logits(self, images: Tensor, anchors: Tensor) -> Tensor:
-        return images @ anchors.T / self.model.temperature
+    def _encode_texts(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
+        """All of a step's work in the text tower: this process's captions, and the class anchors."""
+        return None if batch.captions is None else self.model.encode_texts(batch.captions), self.anchors(self.model)
 
     @torch.no_grad()
     def _observe_drift(self, images: Tensor) -> None:
         fresh = self.anchors.encode(self.model)
         used = self.anchors(self.model)
         self.observed["staleness"] = losses.staleness(fresh, used)
-        self.observed["teacher_kl"] = losses.divergence(self._logits(images, fresh), self._logits(images, used)).mean()
+        self.observed["teacher_kl"] = losses.divergence(self.teacher(images, fresh), self.teacher(images, used)).mean()
 
 
 class StudentAlone(Method):
     """DSSG's objective once the towers have stopped. Its batches hold embeddings, so a step costs almost nothing."""
+
+    is_replayable = True
 
     def __init__(self, dssg: DSSG) -> None:
         super().__init__()
@@ -112,10 +117,8 @@ class StudentAlone(Method):
         return self.dssg.student_parameters()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        assert isinstance(batch.images, Tensor)
-        images = to_device(batch.images, self.model.device)
-        captions = to_device(batch.captions, images.device) if isinstance(batch.captions, Tensor) else None
-        return self.dssg.student_losses(images, captions, self.dssg.final_teacher(images, batch.rows))
+        assert isinstance(batch.images, Tensor) and isinstance(batch.captions, Tensor | None)
+        return self.dssg.student_losses(batch.images, batch.captions, self.model.prototype_logits(batch.images))
 
-    def objective(self, terms: dict[str, Tensor], progress: float) -> Tensor:
+    def objective(self, terms: dict[str, Tensor], progress: float | Tensor) -> Tensor:
         return self.dssg.objective(terms, progress)
