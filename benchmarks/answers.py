@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.trials import Trial
 from sffda.evaluation import verdict
+from sffda.run.default_method import with_good_captions
 from sffda.solvers import solve
 from sffda.solvers.calibration import AccuracyEstimate, estimate_accuracy
 from sffda.solvers.embedding import Embedding
@@ -63,8 +64,8 @@ def run_default(
     verdict_config: verdict.VerdictConfig = verdict.DEFAULTS,
     embedding: Embedding | None = None,
 ) -> Run:
-    """As `fit_default` and `account_of` do, without captions, labels or a class prior."""
-    problem = trial.problem
+    """As `fit_default` and `account_of` do, without labels or a class prior."""
+    problem, _ = with_good_captions(trial.problem, trial.weight)
     solution = solve.solve(problem, config, embedding)
     said = verdict.judge(solution.labels, problem, solution, verdict_config)
     probs = zero_shot(trial).probs if said == "hurt" else solution.probs

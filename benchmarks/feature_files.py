@@ -24,7 +24,7 @@ from sffda.hub.loading import load_backbone, load_vision_only
 SHORT_NAMES = {
     "siglip2": DEFAULT_MODEL,
     "siglip": "google/siglip-base-patch16-224",
-    "clip": "openai/clip-vit-base-patch16",
+    "clip": "timm/vit_base_patch16_clip_224.openai",
     "dino": DEFAULT_SECOND_MODEL,
 }
 OFFICE_31 = ("amazon", "dslr")

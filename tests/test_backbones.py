@@ -170,7 +170,10 @@ def test_a_vision_only_model_is_a_second_view_of_images_that_are_decoded_once(
     assert len(decoded) == 40 and second.shape == (40, encoders[1].dim)
 
     image = Image.open(photos / column(dataset, "file_name")[0])
-    tokens = stock(**encoders[1].preprocess.processor(image, return_tensors="pt")).last_hidden_state[0]
+    resized = encoders[1].preprocess.collate([encoders[1].preprocess(image)], stock.device)
+    theirs = encoders[1].preprocess.processor(image, return_tensors="pt").pixel_values
+    assert (resized - theirs).abs().max() * 255 * min(encoders[1].preprocess.processor.image_std) < 1.01  # one level
+    tokens = stock(resized).last_hidden_state[0]
     torch.testing.assert_close(second[0], torch.cat([tokens[0], tokens[1:].mean(dim=0)]), atol=1e-4, rtol=0)
     theirs = model.vlm.get_image_features(**model.image_processor(image, return_tensors="pt")).pooler_output
     torch.testing.assert_close(first[:1], F.normalize(theirs), atol=1e-4, rtol=0)

@@ -8,7 +8,6 @@ import sffda
 from sffda.data.priors import read_prior
 from sffda.errors import CollapseError
 from sffda.files import format_csv, read_csv
-from sffda.run import adapt as adaptation
 from tests import shapes
 from tests.helpers import column, fill_in, same_weights
 from tests.shapes import SHAPES
@@ -129,7 +128,7 @@ def test_a_bad_prior_is_explained(prior, message):
 
 @pytest.mark.parametrize("with_captions", [False, True])
 def test_a_sample_is_adapted_on_and_every_image_is_predicted(clip, many, tmp_path, monkeypatch, with_captions):
-    monkeypatch.setattr(adaptation, "CHUNK", 32)
+    monkeypatch.setattr("sffda.evaluation.classifying.PART_IMAGES", 32)
     shutil.copytree(many, tmp_path / "photos")
     for broken in range(5):
         (tmp_path / f"photos/cross/broken{broken}.png").touch()

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sffda.features.table import Features
 from sffda.solvers import neighbours
+from sffda.solvers.captions import caption_logits
+from sffda.solvers.graph_mixture import match_names
 from sffda.solvers.linear_head import fit_linear_head
 from sffda.solvers.neighbours import group_duplicates, nearest
 from sffda.solvers.problem import Problem
@@ -163,3 +167,40 @@ def test_no_matrix_of_images_by_images_is_made(monkeypatch):
     with Largest() as largest:
         solve(images, images @ weight.T)
     assert 0 < largest.size < len(images) ** 2 / 10
+
+
+def test_clusters_take_the_names_that_the_teacher_prefers_whatever_a_prompts_bias():
+    labels = torch.arange(3).repeat_interleave(20)
+    clusters = F.one_hot(torch.tensor([1, 3, 0])[labels], 4).float()  # The third column is empty.
+    teacher = 3.0 * F.one_hot(torch.tensor([0, 1, 3])[labels], 4) + torch.tensor([5.0, 0, 0, -5])
+    assert match_names(clusters, teacher, 2 * teacher.softmax(dim=1)).tolist() == [1, 3, 2, 0]
+
+
+def test_between_synonyms_the_votes_decide():
+    clusters = torch.eye(3).repeat_interleave(20, dim=0)
+    zero_shot = torch.tensor([[2.0, 1, 3], [8, 7, 0], [0, 0, 5]]).repeat_interleave(20, dim=0)
+    teacher = zero_shot + 0.05 * clusters  # which alone would just keep the names
+    orders = [match_names(clusters, teacher, weight * zero_shot.softmax(dim=1)).tolist() for weight in (0, 2)]
+    assert orders == [[0, 1, 2], [1, 0, 2]]
+
+
+def test_a_caption_is_not_credited_to_a_class_with_a_similar_name():
+    anchors = F.normalize(torch.tensor([[1.0, 0.4, 0, 0], [1, -0.4, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]))
+
+    def lead(logits):
+        return (logits[0] - logits[1]) / (logits[0] - logits[2])
+
+    assert lead(caption_logits(anchors[:1], anchors)[0]) > 1.5 * lead(anchors @ anchors[0])
+
+
+@pytest.mark.parametrize("captioned", [1, 0.5])
+def test_good_captions_mend_a_poor_teacher_and_poor_ones_change_nothing(captioned):
+    images, labels, weight = domain([40] * CLASSES)
+    zero_shot = images @ weight.T
+    zero_shot[:, :2] = zero_shot[:, :2].flip(1).lerp(zero_shot[:, :2], 0.45)  # Two names are just the wrong way round.
+    noise = torch.randn(zero_shot.shape, generator=torch.Generator().manual_seed(0))
+    noise[torch.arange(len(noise)) % 2 >= 2 * captioned] = torch.nan
+    plain = problem_of(images, zero_shot)
+    good, poor = (solve_problem(replace(plain, captions=F.one_hot(labels) + size * noise)) for size in (0.2, 2))
+    assert accuracy(good.probs, labels) > 95 > 80 > accuracy(poor.probs, labels)
+    assert good.used_captions and torch.equal(poor.probs, solve_problem(plain).probs)

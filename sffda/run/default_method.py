@@ -3,19 +3,16 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sffda.distributed import run_on_main_process
 from sffda.evaluation import checks
 from sffda.evaluation.verdict import judge
 from sffda.features.extraction import with_captions
-from sffda.features.table import Features
 from sffda.run.fitting import Fit, Job, fit_zero_shot
+from sffda.solvers.captions import caption_logits
 from sffda.solvers.linear_head import fit_linear_head
 from sffda.solvers.problem import Problem, Solution
-
-CAPTION_WEIGHT = 0.35  # the captions' largest share of the solver's teacher
 
 
 def fit_default(job: Job) -> Fit:
@@ -43,9 +40,14 @@ def solver_problem(job: Job, weight: Tensor | None = None) -> tuple[Problem, lis
 
     `weight` gave the problem's zero-shot logits, if that was not the job's model.
     """
-    problem = job.problem
     captions = job.dataset["caption"][:] if job.settings.run.method == "auto" else []
-    features = with_captions(problem.features, job.model, captions)
+    problem = replace(job.problem, features=with_captions(job.problem.features, job.model, captions))
+    return with_good_captions(problem, job.model.prototypes.cpu() if weight is None else weight)
+
+
+def with_good_captions(problem: Problem, anchors: Tensor) -> tuple[Problem, list[str]]:
+    """From the caption embeddings among its features, and the [K, d] class `anchors`."""
+    features = problem.features
     if features.captions is None:
         return problem, []
     rows = torch.tensor(features.captioned)
@@ -54,29 +56,17 @@ def solver_problem(job: Job, weight: Tensor | None = None) -> tuple[Problem, lis
     measure = f"their fit is {fit.mean():.2f}, where chance gives 0.5"
     if good.sum() < 2:
         return problem, [f"Left out the captions, which do not clearly describe their images: {measure}."]
-    features = replace(features, captions=features.captions[good], captioned=rows[good].tolist())
-    weight = (job.model.prototypes / job.model.temperature).cpu() if weight is None else weight
-    teacher = _teacher_with_captions(problem.zero_shot, features, weight)
-    return replace(problem, zero_shot=teacher), [f"Used {good.sum():,} of {len(rows):,} captions: {measure}."]
-
-
-def _teacher_with_captions(zero_shot: Tensor, features: Features, weight: Tensor) -> Tensor:
-    """The zero-shot logits, mixed with the captions' own as far as the two speak of the same thing."""
-    assert features.captions is not None
-    rows = list(features.captioned)
-    teacher = zero_shot - zero_shot.mean(dim=1, keepdim=True)
-    seen = teacher[rows]
-    read = features.captions @ weight.T
-    read = read - read.mean(dim=1, keepdim=True)
-    correlation = F.cosine_similarity((seen - seen.mean(dim=0)).flatten(), (read - read.mean(dim=0)).flatten(), dim=0)
-    teacher[rows] = seen.lerp(read * seen.std() / read.std(), CAPTION_WEIGHT * (2 * correlation).clamp(0, 1))
-    return teacher
+    logits = torch.full_like(problem.zero_shot, torch.nan)
+    logits[rows[good]] = caption_logits(features.captions[good], anchors)
+    return replace(problem, captions=logits), [f"Kept {good.sum():,} of {len(rows):,} captions: {measure}."]
 
 
 def _explanation(problem: Problem, solution: Solution) -> list[str]:
     views = "two encoders" if "second" in problem.features.views else "the backbone"
     prior = "learning the class sizes" if problem.class_prior is None else "with the class prior that you gave"
     reasons = [f"Used label propagation and a mixture model on the features of {views}, {prior}."]
+    if problem.captions is not None and not solution.used_captions:
+        reasons.append("Did not use the captions, which tell the classes apart far less well than zero-shot does.")
     if solution.cross_validated:
         reasons.append(f"Learned from {len(solution.cross_validated):,} labels.")
     if repeats := len(solution.probs) - len(solution.embedding.points):

@@ -4,7 +4,7 @@ The labels decide how far that answer is trusted, and their residuals spread to 
 clusters, so that one label can rename a cluster. M is the number of distinct images, L of labels and K of classes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -103,7 +103,13 @@ def learn(label_free: Solution, labels: Tensor, config: FewLabelsConfig = DEFAUL
     suspects = rows[_margins(votes, given) > config.suspect_margin]
     cross_validated = dict(zip(rows.tolist(), votes.argmax(dim=1).tolist(), strict=True))
     estimate = estimate_accuracy(probs.amax(dim=1), len(mean), CalibrationConfig())
-    return Solution(probs, estimate, label_free.embedding, label_free.graph, cross_validated, suspects.tolist())
+    return replace(
+        label_free,
+        probs=probs,
+        estimated_accuracy=estimate,
+        cross_validated=cross_validated,
+        suspects=suspects.tolist(),
+    )
 
 
 def at_most(limit: int, count: int) -> Tensor:

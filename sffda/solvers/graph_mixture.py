@@ -7,6 +7,7 @@ Each round of a mean-field iteration gives image i the logits
 The first rounds assume that all classes are equally frequent, which gives a cluster to the classes that a biased
 teacher ignores. The later rounds learn the class prior instead. A class that has found a real cluster keeps it, and
 one that only cut a piece from another class tends to give it back. Nothing decides whether the set is complete.
+Between the two, clusters may exchange their names, which no image can do alone.
 
 The teacher is the zero-shot logits, standardised. At the end they are also added as they are, at the temperature
 that the backbone learned: a prompt's bias cannot be estimated from a few images, and a steady teacher has little.
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from sffda.solvers.embedding import Embedding
@@ -45,6 +47,7 @@ class SolverConfig:
         bandwidth_per_class_size: Its limit, as a share of the mean class size.
         min_class_size: At this mean class size, all terms but the teacher's count half.
         start_weight: The weight of the zero-shot logits in the first, balanced assignment.
+        naming_weight: When clusters are named, the weight of zero-shot's votes beside the mean teacher.
         known_prior_strength: How firmly Sinkhorn holds the class sizes to a given prior, from 0 to 1.
         balanced_rounds: Rounds that treat all classes as present.
         free_rounds: Rounds that learn the class prior.
@@ -67,6 +70,7 @@ class SolverConfig:
     bandwidth_per_class_size: float = 0.15
     min_class_size: float = 4.0
     start_weight: float = 3.0
+    naming_weight: float = 2.0
     known_prior_strength: float = 0.85
     balanced_rounds: int = 12
     free_rounds: int = 8
@@ -80,9 +84,17 @@ def build_graph(embedding: Embedding, num_classes: int, config: SolverConfig) ->
 
 
 def mean_field(
-    embedding: Embedding, graph: KnnGraph, zero_shot: Tensor, class_prior: Tensor | None, config: SolverConfig
+    embedding: Embedding,
+    graph: KnnGraph,
+    zero_shot: Tensor,
+    class_prior: Tensor | None,
+    config: SolverConfig,
+    votes: Tensor | None = None,
 ) -> Tensor:
-    """Refine the [N, K] `zero_shot` logits. The result is overconfident until it is calibrated."""
+    """Refine the [N, K] `zero_shot` logits. The result is overconfident until it is calibrated.
+
+    `votes` are the probabilities that settle a tie between two names, if not zero-shot's own.
+    """
     teacher = standardize(zero_shot)
     num_images, num_classes = teacher.shape
     # A given prior counts images, copies included. Without one, a burst of copies is one piece of evidence.
@@ -103,6 +115,9 @@ def mean_field(
         logits = hold_to_prior(
             config.teacher_weight * balanced + support * structure(embedding, graph, logits.softmax(dim=1), config)
         )
+    if class_prior is None:  # A given prior ties each name to a size.
+        votes = zero_shot.softmax(dim=1) if votes is None else votes
+        logits = logits[:, match_names(logits.softmax(dim=1), teacher, config.naming_weight * votes)]
     # A teacher that gives neighbours the same label is probably right about which classes are rare, too.
     unsteadiness = disagreement(graph, teacher.argmax(dim=1))
     share = min(config.debias * unsteadiness, 1.0)
@@ -121,6 +136,20 @@ def mean_field(
     class_size = min(num_images / num_classes, config.max_class_size)
     weight = config.zero_shot_weight * (1 - unsteadiness) ** 2 / class_size**config.zero_shot_decay
     return logits + weight * zero_shot.log_softmax(dim=1)
+
+
+def match_names(probs: Tensor, teacher: Tensor, votes: Tensor) -> Tensor:
+    """For each class, the column of `probs` that should have its name: the matching that the teacher likes best.
+
+    No prompt's bias changes that matching. Where two names are all but synonyms, the teacher's means tie, and the
+    [N, K] `votes` decide.
+    """
+    num_images, num_classes = probs.shape
+    used = probs.argmax(dim=1).unique()
+    members = probs[:, used]
+    scores = class_means(teacher[:, used], members) + members.T @ votes[:, used] * num_classes / num_images
+    _, clusters = linear_sum_assignment(scores.T.cpu(), maximize=True)
+    return torch.arange(num_classes, device=probs.device).index_put((used,), used[clusters.tolist()])
 
 
 def structure(embedding: Embedding, graph: KnnGraph, probs: Tensor, config: SolverConfig) -> Tensor:

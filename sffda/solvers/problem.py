@@ -24,12 +24,14 @@ class Problem:
         zero_shot: The backbone's [N, K] logits.
         class_prior: Each class's share of the images, if it is known.
         labels: The [N] classes to learn from: K for an image of no class, and `UNLABELLED` for most.
+        captions: The [N, K] `caption_logits`, with NaN for an image that has no good caption.
     """
 
     features: Features
     zero_shot: Tensor
     class_prior: Tensor | None = None
     labels: Tensor | None = None
+    captions: Tensor | None = None
 
     @property
     def views(self) -> list[Tensor]:
@@ -37,13 +39,12 @@ class Problem:
         return [view for name, view in self.features.views.items() if name in ("backbone", "second")]
 
     def select(self, rows: Sequence[int]) -> Self:
-        labels = None if self.labels is None else self.labels[list(rows)]
-        return type(self)(self.features.select(rows), self.zero_shot[list(rows)], self.class_prior, labels)
+        labels, captions = (None if each is None else each[list(rows)] for each in (self.labels, self.captions))
+        return type(self)(self.features.select(rows), self.zero_shot[list(rows)], self.class_prior, labels, captions)
 
     def to(self, device: torch.device) -> Self:
-        features = replace(self.features, views=self.features.views_on(device))
-        class_prior, labels = (None if each is None else each.to(device) for each in (self.class_prior, self.labels))
-        return type(self)(features, self.zero_shot.to(device), class_prior, labels)
+        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, features=replace(self.features, views=self.features.views_on(device)), **tensors)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Solution:
         graph: The weighted neighbours of the distinct images.
         cross_validated: By labelled row, the class that all the other labels give it.
         suspects: The labelled rows on which those others clearly disagree.
+        used_captions: Whether captions were part of the teacher.
     """
 
     probs: Tensor
@@ -65,6 +67,7 @@ class Solution:
     graph: KnnGraph
     cross_validated: dict[int, int] = field(default_factory=dict)
     suspects: list[int] = field(default_factory=list)
+    used_captions: bool = False
 
     @property
     def logits(self) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from sffda.solvers.calibration import CalibrationConfig, calibrate, confidence_signals, estimate_accuracy
+from sffda.solvers.captions import CaptionConfig, mix_captions
 from sffda.solvers.embedding import Embedding, EmbeddingConfig, embed
 from sffda.solvers.few_labels import FewLabelsConfig, learn
 from sffda.solvers.graph_mixture import SolverConfig, build_graph, mean_field
@@ -23,6 +24,7 @@ class Config:
     embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
     solver: SolverConfig = field(default_factory=SolverConfig)
     calibration: CalibrationConfig = field(default_factory=CalibrationConfig)
+    captions: CaptionConfig = field(default_factory=CaptionConfig)
     few_labels: FewLabelsConfig = field(default_factory=FewLabelsConfig)
     min_images: int = 3
 
@@ -40,13 +42,21 @@ def solve(problem: Problem, config: Config = DEFAULTS, embedding: Embedding | No
     embedding = embedding or embed(problem.views, classes, config.embedding)
     graph = build_graph(embedding, classes, config.solver)
     distinct = group_means(logits[:, present], embedding.groups)
+    teacher = None
     if len(distinct) < config.min_images or classes < 2:
         found = (distinct if class_prior is None else distinct + class_prior.log()).softmax(dim=1)
     else:
         refined = mean_field(embedding, graph, distinct, class_prior, config.solver)
+        answers = refined.softmax(dim=1)
+        if problem.captions is not None:
+            captions = problem.captions[:, present]
+            teacher = mix_captions(logits[:, present], captions, answers[embedding.groups], config.captions)
+        if teacher is not None:
+            distinct = group_means(teacher, embedding.groups)
+            refined = mean_field(embedding, graph, distinct, class_prior, config.solver, votes=answers)
         found = calibrate(refined, confidence_signals(refined, distinct, graph, config.calibration), config.calibration)
     probs = torch.zeros_like(logits)
     probs[:, present] = found[embedding.groups]
     estimate = estimate_accuracy(probs.amax(dim=1), len(distinct), config.calibration)
-    solution = Solution(probs, estimate, embedding, graph)
+    solution = Solution(probs, estimate, embedding, graph, used_captions=teacher is not None)
     return solution if problem.labels is None else learn(solution, problem.labels, config.few_labels)
