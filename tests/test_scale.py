@@ -79,16 +79,18 @@ def test_a_failure_after_the_first_part_leaves_the_earlier_file(clip, photos, tm
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_past_its_budget_a_run_solves_on_a_sample_and_predicts_all(clip, photos, monkeypatch, small_parts):
+def test_past_its_budget_a_run_solves_on_a_sample_and_predicts_all(clip, photos, tmp_path, monkeypatch, small_parts):
     whole = sffda.adapt(photos, model=clip)
     per_image = 4 * (budget.FEATURE_COPIES * whole.model.vision.dim + budget.CLASS_TABLES * len(SHAPES))
     monkeypatch.setattr(budget, "BUDGET_BYTES", 24 * per_image)
-    sampled = sffda.adapt(photos, model=clip)
+    sampled = sffda.adapt(photos, model=clip, output=tmp_path)
     assert "a sample of 24 images" in sampled.summary() and "a sample" not in whole.summary()
     assert sampled.predictions == sffda.adapt(photos, model=clip, max_images=24).predictions
     assert column(sampled.predictions, "head").count("transductive") == 24 and len(sampled.predictions) == 40
     assert sampled.metrics["data_digest"] == whole.metrics["data_digest"] == load_target(photos).digest()
     assert sffda.adapt(photos, model=clip, max_images=100).predictions == whole.predictions
+    solved = {row["file_name"]: row["label"] for row in sampled.predictions if row["head"] == "transductive"}
+    assert {(row["file_name"], row["guess"]) for row in sffda.suggest(tmp_path, count=12)} <= solved.items()
 
 
 def test_the_solver_makes_every_tensor_on_the_device_of_its_input():

@@ -18,7 +18,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 MAX_WORKERS = 24
-TASKS_A_WORKER = 2  # Fewer do not repay starting it. As many are in flight for each.
+TASKS_A_WORKER = 2  # in flight
+TASKS_THAT_REPAY_FORKING = 8
+TASKS_THAT_REPAY_SPAWNING = 200  # Each new process imports torch.
 
 
 def worker_count(tasks: int, needed: bool) -> int:
@@ -29,9 +31,11 @@ def worker_count(tasks: int, needed: bool) -> int:
         if not asked.isdecimal():
             raise UserError("SFFDA_WORKERS is not a number of processes. Set it to one such as 8, or to 0 for none.")
         return min(int(asked), tasks)
+    if not needed or tasks < (TASKS_THAT_REPAY_FORKING if _start_method() == "fork" else TASKS_THAT_REPAY_SPAWNING):
+        return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return max(min(spare, tasks // TASKS_A_WORKER, MAX_WORKERS), 0) if needed else 0
+    return max(min(spare, tasks // TASKS_A_WORKER, MAX_WORKERS), 0)
 
 
 def fits_shared_memory(workers: int, result_bytes: int) -> bool:

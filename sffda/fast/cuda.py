@@ -8,6 +8,7 @@ import torch
 
 T = TypeVar("T")
 U = TypeVar("U")
+Tensors = TypeVar("Tensors", bound=tuple[torch.Tensor | None, ...])
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -32,11 +33,24 @@ def on_side_stream(function: Callable[[], T]) -> T:
     return _on_stream(_stream("warm-up", torch.cuda.current_device()), function, lambda: None)[0]
 
 
-def overlapped(first: Callable[[], T], second: Callable[[], U], device: torch.device) -> tuple[T, U]:
-    """Both results. On CUDA the first is computed on a stream of its own, in the gaps that the second leaves."""
-    if device.type != "cuda":
+def overlapped(first: Callable[[], Tensors], second: Callable[[], U], enabled: bool) -> tuple[Tensors, U]:
+    """Both results. If `enabled`, the first is computed on a stream of its own, in the gaps that the second leaves."""
+    if not enabled:
         return first(), second()
-    return _on_stream(_stream("overlap", torch.cuda.current_device()), first, second)
+    tensors, other = _on_stream(_stream("overlap", torch.cuda.current_device()), first, second)
+    for tensor in tensors:
+        if tensor is not None:  # or its stream could reuse its memory while this one still reads it
+            tensor.record_stream(torch.cuda.current_stream())
+    return tensors, other
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def room_for(size: int, device: torch.device) -> torch.device:
+    """The device if it has so many bytes to spare, else the host."""
+    return device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
 
 
 def _on_stream(stream: torch.cuda.Stream, first: Callable[[], T], meanwhile: Callable[[], U]) -> tuple[T, U]:

@@ -88,8 +88,7 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
     training = settings.training.resolved() if task.trains else None
     model = task.load_model(options, hardware.device).on_device(hardware, training)
     second = second_encoder(settings, hardware)
-    width = sum(encoder.dim for encoder in (*model.image_encoders.values(), second) if encoder)
-    limit = options.max_images or distributed.run_on_main_process(images_in_budget, width, len(task.names), hardware)
+    limit = options.max_images or images_in_budget(model, second)
     sample = sorted({*target.sample(limit, settings.training.seed), *task.labels})
     others = sorted(set(range(len(target))).difference(sample))
     if options.makes_captions and reads_captions(settings):

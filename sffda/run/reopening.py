@@ -1,5 +1,6 @@
 """A finished run, opened again so that the default method can learn from more labels."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from sffda.data.sources import Data, is_on_disk
 from sffda.data.target import Target
 from sffda.files import read_json
 from sffda.hardware import choose_hardware
+from sffda.run.budget import images_in_budget
 from sffda.run.fitting import Job
 from sffda.run.preparing import prepare_job, second_encoder
 from sffda.run.saved import predicted_images, run_options, saved_record
 from sffda.run.task import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,12 @@ def reopen(folder: Path, data: Data | None = None, device: str | None = None) ->
     labels = {row: label for row, label in given.items() if label is not None} | task.labels
     hardware = choose_hardware(training.precision, device)
     model = task.load_model(settings.run, hardware.device).on_device(hardware)
-    joined = task.with_examples(target)
     second = second_encoder(settings, hardware)
-    job, extraction = prepare_job(model, second, joined, range(len(joined)), replace(task, labels={}), settings)
+    joined = task.with_examples(target)
+    sample = sorted({*target.sample(images_in_budget(model, second), training.seed), *labels})
+    job, extraction = prepare_job(model, second, joined, sample, replace(task, labels={}), settings)
+    shown = [row for row in sample if row < len(target)]
+    if len(shown) < len(target):
+        log.warning("Taking a sample of %s of the run's images, to bound the memory.", f"{len(shown):,}")
     by_place = {place: labels[row] for place, row in enumerate(extraction.rows) if row in labels}
-    return Reopened(target, predictions, job, by_place)
+    return Reopened(target.select(shown), [predictions[row] for row in shown], job, by_place)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sffda import distributed
 from sffda.config.training import TrainingArguments
+from sffda.fast.cuda import is_capturing
 from sffda.files import replacing
 from sffda.methods.base import Method
 from sffda.training.history import History
@@ -33,8 +34,7 @@ class Optimization:
         self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
         vision = method.model.vision
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
-        adamw = partial(torch.optim.AdamW, capturable=vision.device.type == "cuda")
-        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else adamw
+        pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
         groups = (pretrained, towers, args.learning_rate), (sgd, heads, args.head_learning_rate)
         self.optimizers = [
             optimizer(weights, lr=rate, weight_decay=args.weight_decay, fused=True)
@@ -56,6 +56,8 @@ class Optimization:
             self.scaler.unscale_(self.optimizers[0])
             _clip(self.towers, self.gradient_limit)
         for optimizer in self.optimizers:
+            # AdamW must be told that it is being captured, and warns if it is told so in vain.
+            optimizer.param_groups[0]["capturable"] = is_capturing(self.weights[0].device)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()

@@ -48,16 +48,17 @@ class ReplayedStep:
             replace(batch, **{name: each.clone() for name, each in _tensors(batch).items()}) for batch in batches
         ]
         state = self.step.state()
-        before = _copy(state)
         device = batches[0].rows.device
+        spare = cuda.room_for(2 * sum(tensor.nbytes for group in state for tensor in group), device)
+        before = _copy(state, spare)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             expected = cuda.on_side_stream(partial(self.step, batches))
-        after = _copy(state)
+        after = _copy(state, spare)
         try:
             graph = cuda.Graph(partial(self.step, self.inputs))
             _load(state, before)
             record = graph.replay()
-            if not _same_losses(record, expected) or not all(map(_same_change, before, after, _copy(state))):
+            if not _same_losses(record, expected) or not all(map(_same_change, before, after, state)):
                 raise RuntimeError("its first replay differs from an eager step")
             self.graph = graph
         except RuntimeError as error:
@@ -71,8 +72,8 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
     return {name: value for name, value in vars(batch).items() if value is not None}
 
 
-def _copy(state: State) -> State:
-    return [[tensor.detach().to("cpu", copy=True) for tensor in group] for group in state]
+def _copy(state: State, device: torch.device) -> State:
+    return [[tensor.detach().to(device, copy=True) for tensor in group] for group in state]
 
 
 @torch.no_grad()
@@ -91,5 +92,7 @@ def _same_change(before: list[Tensor], expected: list[Tensor], found: list[Tenso
     return _squared_distance(found, expected) <= TOLERANCE**2 * _squared_distance(before, expected)
 
 
+@torch.no_grad()
 def _squared_distance(first: list[Tensor], second: list[Tensor]) -> float:
-    return sum(float((one.float() - other.float()).square().sum()) for one, other in zip(first, second, strict=True))
+    differences = (one.to(other.device) - other for one, other in zip(first, second, strict=True))
+    return float(sum(difference.float().square().sum() for difference in differences))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sffda import losses
+from sffda import distributed, losses
 from sffda.classifiers import SffdaForImageClassification
 from sffda.config.dssg import DSSGConfig
 from sffda.fast.cuda import overlapped
@@ -50,8 +50,9 @@ class DSSG(Method):
         self.anchors.before_step(self.model, step, steps_per_epoch)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        overlaps = batch.rows.is_cuda and self.model.text.static_shapes and distributed.count() == 1
         encode_images = partial(self.model.encode_images, batch.images)
-        texts, images = overlapped(partial(self._encode_texts, batch), encode_images, batch.rows.device)
+        texts, images = overlapped(partial(self._encode_texts, batch), encode_images, overlaps)
         captions, anchors = texts
         images = batch.gather(images)
         captions = None if captions is None else batch.gather(captions)
