@@ -122,6 +122,20 @@ def test_shards_are_read_in_place(clip, photos, shards, monkeypatch, kind):
     assert column(sffda.predict(clip, shards / kind), "score") == expected
 
 
+def test_parquet_from_other_tools_is_read_in_place_as_when_it_is_copied(photos, tmp_path):
+    files = sorted(photos.glob("*/*"))[:3]
+    columns = {"label": ["a", "b", "a"], "tags": [["x"], [], ["x"]], "vector": [[0.5]] * 3}
+    cells = {
+        "bare": [*(file.read_bytes() for file in files[:2]), None],
+        "mixed": [{"bytes": files[0].read_bytes(), "path": None}, {"bytes": None, "path": str(files[1])}, None],
+    }
+    for name, images in cells.items():
+        datasets.Dataset.from_dict(columns | {"jpg": images}).to_parquet(file := tmp_path / f"{name}.parquet")
+        for options in ({}, {"filter": "tags=['x']"}):
+            ours, copied = (load_target(file, one_pass=each, **options) for each in (True, False))
+            assert (ours.digest(), ours.clues) == (copied.digest(), copied.clues) and not ours.dataset.cache_files
+
+
 def test_several_tars_are_named_as_their_folder_names_them(shards):
     assert load_target(sorted((shards / "tar").iterdir())).digest() == load_target(shards / "tar").digest()
 

@@ -142,7 +142,7 @@ def _rows(archives: Sequence[_Archive], in_place: bool) -> Iterator[dict[str, An
                 parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
                 if any(map(is_litter, parts)):
                     continue
-                name = "/".join(parts)
+                name = "/".join(parts).encode().decode()  # It fails for a name that is not UTF-8.
                 if size > MAX_BYTES or (room := room - size) < 0:
                     raise UserError(f"{file} unpacks to far more than images would, at {name!r}. Unpack it yourself.")
                 row: dict[str, Any] = dict.fromkeys(_ROW) | {"file_name": prefix + name}

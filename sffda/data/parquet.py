@@ -1,5 +1,6 @@
 """Parquet files as a dataset whose images stay where they are, until their row group is read."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from sffda.data.storage import in_parquet, open_file
 from sffda.data.target import FEATURES, as_dataset
 
 MAX_GROUP_BYTES = 200_000_000  # Each worker holds two row groups.
+_BULKY = re.compile("binary|<.*(float|double)")  # Arrow's types of media and of embeddings
 
 
 def is_image_feature(feature: Any) -> bool:
@@ -25,7 +27,7 @@ def has_small_groups(file: str) -> bool:
 
 
 def read_in_place(files: Sequence[str], features: datasets.Features | None = None) -> datasets.Dataset:
-    """Only the columns of plain values are read now, and the images' names. A card's `features` outrank the files'."""
+    """Only the small columns are read now, and the images' names. A card's `features` outrank the files'."""
     tables = []
     for file in files:
         with open_file(file) as opened:
@@ -37,8 +39,8 @@ def read_in_place(files: Sequence[str], features: datasets.Features | None = Non
 
 def _table(file: str, parquet: pyarrow.parquet.ParquetFile, features: datasets.Features) -> pyarrow.Table:
     pictures = [name for name, feature in features.items() if is_image_feature(feature)]
-    is_plain = {name: isinstance(feature, datasets.Value | datasets.ClassLabel) for name, feature in features.items()}
-    plain = {name: feature for name, feature in features.items() if is_plain[name] and name not in pictures}
+    types = {field.name: str(field.type) for field in features.arrow_schema}
+    plain = {name: feature for name, feature in features.items() if not _BULKY.search(types[name])}
     values = parquet.read(list(plain))
     columns = {name: values[name] for name in plain}
     metadata = parquet.metadata

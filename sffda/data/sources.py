@@ -19,7 +19,15 @@ from sffda.data.layout import read_layout
 from sffda.data.lists import Columns, read_columns, read_list
 from sffda.data.memory import stored_image
 from sffda.data.parquet import read_in_place
-from sffda.data.tables import choose_column, count_images, from_dataset, matching_rows, open_table, streamed_files
+from sffda.data.tables import (
+    choose_column,
+    count_images,
+    explained,
+    from_dataset,
+    matching_rows,
+    open_table,
+    streamed_files,
+)
 from sffda.data.target import FEATURES, Target, as_clues, concatenate, file_dataset
 from sffda.errors import UserError, examples
 from sffda.files import SURROGATE, field_name
@@ -110,10 +118,11 @@ def _from_table(source: str | Path, options: DataOptions, in_place: bool = False
 
 
 def _streamed(source: str, options: DataOptions, one_pass: bool) -> Target:
-    files, features = streamed_files(source, options)
-    if not files[0].endswith(".tar"):
-        return from_dataset(read_in_place(files, features), options)
-    target = from_archives(files, os.path.commonpath([Path(file).parent for file in files]), one_pass)
+    with explained(source):
+        files, features = streamed_files(source, options)
+        if not files[0].endswith(".tar"):
+            return from_dataset(read_in_place(files, features), options)
+        target = from_archives(files, os.path.commonpath([Path(file).parent for file in files]), one_pass)
     return _filtered(target, options.model_copy(update=dict.fromkeys(("split", "subset", "revision"))))
 
 

@@ -32,7 +32,7 @@ def open_table(source: str | Path, options: DataOptions, in_place: bool = False)
 
     Local parquet is copied into the cache of `datasets`, unless it may be read `in_place`, which is slow out of order.
     """
-    with _explained(source):
+    with explained(source):
         if isinstance(source, str):
             loaded = datasets.load_dataset(source, options.subset, split=options.split, revision=options.revision)
             return loaded if isinstance(loaded, datasets.Dataset) else _chosen_split(loaded, source, options)
@@ -41,8 +41,7 @@ def open_table(source: str | Path, options: DataOptions, in_place: bool = False)
 
 def streamed_files(source: str, options: DataOptions) -> tuple[list[str], datasets.Features | None]:
     """The addresses of a Hub dataset's shards, and the features that its card gives."""
-    with _explained(source):
-        builder = datasets.load_dataset_builder(source, options.subset, revision=options.revision)
+    builder = datasets.load_dataset_builder(source, options.subset, revision=options.revision)
     files = list(_chosen_split(builder.config.data_files, source, options))
     if {Path(file).suffix for file in files} not in ({".parquet"}, {".tar"}):
         raise UserError(f"{source} is neither parquet nor plain tar shards. Leave out --streaming, to download it.")
@@ -50,7 +49,7 @@ def streamed_files(source: str, options: DataOptions) -> tuple[list[str], datase
 
 
 @contextmanager
-def _explained(source: str | Path) -> Iterator[None]:
+def explained(source: str | Path) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -14,7 +14,7 @@ from sffda.hardware import Hardware, short_of_memory
 
 IMAGES_BETWEEN_TRIMS = 100
 PART_IMAGES = 8192  # that each process classifies at a time,
-PART_LOGITS = 2**23  # unless they would have more logits than this
+PART_LOGITS = 2**22  # unless they would have more logits than this
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Method(nn.Module):
     model: Any
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls.is_replayable = vars(cls).get("is_replayable", False)
 
     def __init__(self, **options: Any) -> None:
