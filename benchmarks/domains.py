@@ -1,11 +1,11 @@
 """The default without labels or captions, on whole sets and seeded subsets of them.
 
-    python -m benchmarks.domains FEATURES [--data DATA] [--old-release DIR] [--quick]
+    python -m benchmarks.domains FEATURES [--data DATA] [--old-release DIR] [--also BACKBONE ...] [--quick]
 
 feature_files.py describes FEATURES and DATA.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,22 +39,34 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--old-release", type=Path, metavar="DIR", help="a checkout of release 0.3.0, to compare with")
     parser.add_argument("--quick", action="store_true", help="only the default, and 0.3.0 if it is given")
+    parser.add_argument("--also", nargs="+", default=[], help="more backbones, which share one choice of constants")
     arguments = parser.parse_args()
     prepare_process()
-    sets = load_sets(arguments)
-    trials = with_subsets(sets, arguments.seeds)
-    print(f"{arguments.model} and {arguments.second_model}: {len(sets)} sets, {len(trials)} trials")
-
-    others: dict[str, Sequence[Answer]] = {}
+    sets = {backbone: load_sets(arguments, backbone) for backbone in (arguments.model, *arguments.also)}
+    trials = [trial for each in sets.values() for trial in with_subsets(each, arguments.seeds)]
     runs = {"the default": [run_default(trial) for trial in trials]}
-    if arguments.old_release:
-        others["0.3.0"] = run_old_release(arguments.old_release, trials)
-    if not arguments.quick:
+    if not arguments.quick and len({trial.domain for trial in trials}) > 1:
+        runs["left out"] = leave_domains_out(runs["the default"])
+
+    for backbone, own_sets in sets.items():
+        own_runs = {name: [run for run in each if run.trial.backbone == backbone] for name, each in runs.items()}
+        print(f"\n{backbone} and {arguments.second_model}: {len(own_sets)} sets, {len(own_runs['the default'])} trials")
+        in_full = backbone == arguments.model and not arguments.quick
+        print_tables(own_runs, arguments.old_release, in_full)
+        if in_full:
+            print_extremes(own_sets, arguments.seeds)
+            print_unseen(own_sets, arguments.seeds)
+
+
+def print_tables(runs: Mapping[str, Sequence[Run]], old_release: Path | None, in_full: bool) -> None:
+    trials = [run.trial for run in runs["the default"]]
+    others: dict[str, Sequence[Answer]] = {}
+    if old_release:
+        others["0.3.0"] = run_old_release(old_release, trials)
+    if in_full:
         others["TransCLIP"] = [Answer(trial, transclip(trial.features.images, trial.zero_shot)) for trial in trials]
-        if arguments.second_model != "none":
-            others["one view"] = [run_default(one_view(trial)) for trial in trials]
-        if len(sets) > 1:
-            runs["left out"] = leave_domains_out(runs["the default"])
+    if in_full and "second" in trials[0].features.views:
+        others["one view"] = [run_default(one_view(trial)) for trial in trials]
 
     everything = {"zero-shot": [zero_shot(trial) for trial in trials], **others, **runs}
     domain_tables.print_accuracy(everything)
@@ -62,9 +74,6 @@ def main() -> None:
     domain_tables.print_scores(everything)
     domain_tables.print_estimates(runs)
     domain_tables.print_verdicts(runs)
-    if not arguments.quick:
-        print_extremes(sets, arguments.seeds)
-        print_unseen(sets, arguments.seeds)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ has `texts` and `scale`.
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,10 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 
 @torch.no_grad()
-def load_sets(arguments: argparse.Namespace) -> list[Trial]:
-    encoders = {"backbone": arguments.model}
+def load_sets(arguments: argparse.Namespace, backbone: str | None = None) -> list[Trial]:
+    """With that `backbone`, if not the one of the arguments."""
+    backbone = backbone or arguments.model
+    encoders = {"backbone": backbone}
     if arguments.second_model != "none":
         encoders["second"] = arguments.second_model
     sets = []
@@ -56,9 +59,9 @@ def load_sets(arguments: argparse.Namespace) -> list[Trial]:
                 continue
             for view, content in _encode(arguments.data, name, encoders).items():
                 _save(content, paths[view])
-        sets.append(_read(name, paths))
+        sets.append(replace(_read(name, paths), backbone=backbone))
     if not sets:
-        sys.exit(f"{arguments.features} has no features of {arguments.model}. Give --data to make them.")
+        sys.exit(f"{arguments.features} has no features of {backbone}. Give --data to make them.")
     return sets
 
 

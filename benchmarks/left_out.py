@@ -56,12 +56,13 @@ def _objective(results: Sequence[Uncalibrated]) -> float:
 
 
 def _fit_verdict(results: Sequence[Uncalibrated], calibration: CalibrationConfig) -> VerdictConfig:
-    """The lowest threshold at which "helped" has `HELPED_PRECISION`."""
+    """The lowest threshold at which "helped" has `HELPED_PRECISION` with the first backbone."""
     config = VerdictConfig()
     outcomes = [
         (evidence(each.labels, each.trial.zero_shot, each.embedding, config), each.trial.gain(each.labels))
         for each in results
-        if 100 * each.scores(calibration).mean() >= config.min_accuracy
+        if each.trial.backbone == results[0].trial.backbone
+        and 100 * each.scores(calibration).mean() >= config.min_accuracy
     ]
     for threshold in HELPED_THRESHOLDS:
         is_true = [gain > 0 for statistic, gain in outcomes if statistic > threshold]

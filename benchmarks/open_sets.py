@@ -46,7 +46,7 @@ def by_search(trial: Trial, expected: bool = False) -> Tensor:
 def by_confidence(trial: Trial) -> Tensor:
     """The baseline: two-means on zero-shot's confidence."""
     scores, answers = trial.zero_shot.softmax(dim=1).max(dim=1)
-    return answers.masked_fill(scores < two_means(scores)[0], len(trial.weight))
+    return answers.masked_fill(scores < two_means(scores), len(trial.weight))
 
 
 def by_labels_of_no_class(trial: Trial) -> Tensor:

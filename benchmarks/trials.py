@@ -35,6 +35,7 @@ class Trial:
     features: Features
     weight: Tensor
     truth: Tensor
+    backbone: str = ""
 
     @property
     def zero_shot(self) -> Tensor:

@@ -19,7 +19,7 @@ from tests.test_solver import problem_of
 
 
 def test_two_means_by_hand():
-    assert [each.item() for each in two_means(torch.tensor([9.0, 1, 3, 11, 10]))] == [6, 8]
+    assert two_means(torch.tensor([9.0, 1, 3, 11, 10])) == 6
 
 
 def find_unknown(embeddings, logits, expected=False):

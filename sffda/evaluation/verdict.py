@@ -34,7 +34,7 @@ class VerdictConfig:
 
     helped: float = 2.5
     hurt: float = -3.0
-    min_accuracy: float = 50.0
+    min_accuracy: float = 40.0
     with_labels: float = 2.0
     skipped_per_class_size: float = 0.4
     teacher_weight: float = 2.0

@@ -7,7 +7,7 @@ from sffda import distributed
 from sffda.classifiers import SffdaForImageClassification
 from sffda.encoders.base import Encoder
 
-BUDGET_BYTES = 4_000_000_000  # The same on most machines, so that they all draw the same sample.
+BUDGET_BYTES = 3_000_000_000  # The same on most machines, so that they all draw the same sample.
 MEMORY_SHARE = 0.4  # of a smaller machine's or GPU's
 FEATURE_COPIES = 5
 CLASS_TABLES = 16  # each with a number for every image and class

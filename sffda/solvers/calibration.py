@@ -1,7 +1,7 @@
 """Probabilities that can be thresholded, and the accuracy that they imply. No label is needed.
 
 The solver's own margins say whether an image belongs to its cluster, but not whether the cluster has the right name.
-So the chance that an answer is right is a logistic function of five signals, of which four are about the names.
+So the chance that an answer is right is a logistic function of six signals, of which four are about the teacher.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sffda.losses import effective_classes
 from sffda.solvers.graph_mixture import (
     SolverConfig,
     class_means,
@@ -36,9 +37,9 @@ class CalibrationConfig:
         newton_iterations: Steps of the search for each image's temperature.
     """
 
-    weights: tuple[float, ...] = (0.15, 0.687, 2.151, 1.487, 2.377)
-    bias: float = -3.712
-    range_half_width: float = 0.2
+    weights: tuple[float, ...] = (0.195, 1.729, 1.198, 1.549, 2.597, -1.64)
+    bias: float = -4.4
+    range_half_width: float = 0.23
     range_standard_errors: float = 1.5
     max_margin: float = 20.0
     snr_limits: tuple[float, float] = (0.5, 6.0)
@@ -55,22 +56,25 @@ class AccuracyEstimate:
 
 
 def confidence_signals(logits: Tensor, zero_shot: Tensor, graph: KnnGraph, config: CalibrationConfig) -> Tensor:
-    """For the solver's [N, K] logits, [N, 5] signs that its answers are right.
+    """For the solver's [N, K] logits, [N, 6] signs that its answers are right.
 
-    They are the answer's log-odds; the probability that zero-shot gives it, on this image and over all images of its
-    class; the log of the set's `naming_snr`, as far as the set is large enough to tell; and how often zero-shot gives
-    neighbours different labels.
+    They are the answer's log-odds; the mean probability that zero-shot gives it over the images of its class;
+    zero-shot's mean top probability; the log of the set's `naming_snr`, as far as the set is large enough to tell; how
+    often zero-shot gives neighbours different labels, which is noise that the solver removes; and the log of how much
+    larger than usual the answer's class is, since a large one has often swallowed another.
     """
     num_images, num_classes = logits.shape
     top, labels = logits.max(dim=1, keepdim=True)
     margin = (top[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(dim=1)).clamp(max=config.max_margin)
-    own = zero_shot.softmax(dim=1).gather(1, labels)
+    probs = zero_shot.softmax(dim=1)
     classes = labels[:, 0].unique(return_inverse=True)[1]
-    of_class = group_means(own, classes)[classes]
+    of_class = group_means(probs.gather(1, labels), classes)[classes]
     snr = naming_snr(labels[:, 0], zero_shot).clamp(*config.snr_limits).log()
     snr *= structure_support(num_images, num_classes, SolverConfig())
-    of_set = margin.new_tensor([snr, disagreement(graph, zero_shot.argmax(dim=1))])
-    return torch.cat([margin[:, None], own, of_class, of_set.expand(num_images, 2)], dim=1)
+    of_set = margin.new_tensor([probs.amax(dim=1).mean(), snr, disagreement(graph, zero_shot.argmax(dim=1))])
+    shares = labels[:, 0].bincount() / num_images
+    excess = (shares * effective_classes(shares)).clamp(min=1).log()[labels]
+    return torch.cat([margin[:, None], of_class, of_set.expand(num_images, 3), excess], dim=1)
 
 
 def naming_snr(labels: Tensor, zero_shot: Tensor) -> Tensor:

@@ -16,11 +16,13 @@ class CaptionConfig:
     Attributes:
         weight: The captions' share of the teacher, if they are used.
         min_odds_ratio: Below this `_odds_ratio` to zero-shot, they are not.
+        tie_break: How firmly the answers without captions keep a name that the new teacher is unsure of.
         smoothing: What is added to a share of agreement, and to its complement, before the odds are taken.
     """
 
     weight: float = 0.7
     min_odds_ratio: float = 0.4
+    tie_break: float = 0.5
     smoothing: float = 0.02
 
 

@@ -47,7 +47,6 @@ class SolverConfig:
         bandwidth_per_class_size: Its limit, as a share of the mean class size.
         min_class_size: At this mean class size, all terms but the teacher's count half.
         start_weight: The weight of the zero-shot logits in the first, balanced assignment.
-        naming_weight: When clusters are named, the weight of zero-shot's votes beside the mean teacher.
         known_prior_strength: How firmly Sinkhorn holds the class sizes to a given prior, from 0 to 1.
         balanced_rounds: Rounds that treat all classes as present.
         free_rounds: Rounds that learn the class prior.
@@ -70,7 +69,6 @@ class SolverConfig:
     bandwidth_per_class_size: float = 0.15
     min_class_size: float = 4.0
     start_weight: float = 3.0
-    naming_weight: float = 2.0
     known_prior_strength: float = 0.85
     balanced_rounds: int = 12
     free_rounds: int = 8
@@ -117,7 +115,7 @@ def mean_field(
         )
     if class_prior is None:  # A given prior ties each name to a size.
         votes = zero_shot.softmax(dim=1) if votes is None else votes
-        logits = logits[:, match_names(logits.softmax(dim=1), teacher, config.naming_weight * votes)]
+        logits = logits[:, match_names(logits.softmax(dim=1), teacher, votes)]
     # A teacher that gives neighbours the same label is probably right about which classes are rare, too.
     unsteadiness = disagreement(graph, teacher.argmax(dim=1))
     share = min(config.debias * unsteadiness, 1.0)
@@ -144,12 +142,10 @@ def match_names(probs: Tensor, teacher: Tensor, votes: Tensor) -> Tensor:
     No prompt's bias changes that matching. Where two names are all but synonyms, the teacher's means tie, and the
     [N, K] `votes` decide.
     """
-    num_images, num_classes = probs.shape
     used = probs.argmax(dim=1).unique()
-    members = probs[:, used]
-    scores = class_means(teacher[:, used], members) + members.T @ votes[:, used] * num_classes / num_images
+    scores = class_means((teacher + votes)[:, used], probs[:, used])
     _, clusters = linear_sum_assignment(scores.T.cpu(), maximize=True)
-    return torch.arange(num_classes, device=probs.device).index_put((used,), used[clusters.tolist()])
+    return torch.arange(probs.shape[1], device=probs.device).index_put((used,), used[clusters.tolist()])
 
 
 def structure(embedding: Embedding, graph: KnnGraph, probs: Tensor, config: SolverConfig) -> Tensor:

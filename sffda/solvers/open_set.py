@@ -48,7 +48,7 @@ def find_unknown(problem: Problem, expected: bool = False, config: OpenSetConfig
     graph = build_graph(embedding, classes, SolverConfig())
     scores, noise = typicality(group_means(problem.zero_shot, embedding.groups), graph, config)
     deviations = config.deviations if len(problem.views) > 1 else config.one_view_deviations
-    border = two_means(scores)[0] if expected else min(config.max_typicality, 1 - deviations * noise)
+    border = two_means(scores) if expected else min(config.max_typicality, 1 - deviations * noise)
     return (scores < border)[embedding.groups]
 
 
@@ -80,15 +80,15 @@ def fit_rejection(embeddings: Tensor, logits: Tensor, unknown: Tensor) -> tuple[
     return weight[1] - weight[0], bias[0] - bias[1] - threshold
 
 
-def two_means(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The border between the two groups that fit the values best, and the distance between their means."""
+def two_means(values: Tensor) -> Tensor:
+    """The border between the two groups that fit the values best."""
     ordered = values.double().sort().values
     count = len(values)
     if count < 2:
-        return values.min(), torch.zeros(())
+        return values.min()
     sizes = torch.arange(1, count)
     sums = ordered.cumsum(dim=0)[:-1]
     low = sums / sizes
     high = (ordered.sum() - sums) / (count - sizes)
     best = (sizes * (count - sizes) * (high - low) ** 2).argmax()
-    return ((low[best] + high[best]) / 2).float(), (high[best] - low[best]).float()
+    return ((low[best] + high[best]) / 2).float()

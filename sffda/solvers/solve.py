@@ -53,7 +53,9 @@ def solve(problem: Problem, config: Config = DEFAULTS, embedding: Embedding | No
             teacher = mix_captions(logits[:, present], captions, answers[embedding.groups], config.captions)
         if teacher is not None:
             distinct = group_means(teacher, embedding.groups)
-            refined = mean_field(embedding, graph, distinct, class_prior, config.solver, votes=answers)
+            refined = mean_field(
+                embedding, graph, distinct, class_prior, config.solver, config.captions.tie_break * answers
+            )
         found = calibrate(refined, confidence_signals(refined, distinct, graph, config.calibration), config.calibration)
     probs = torch.zeros_like(logits)
     probs[:, present] = found[embedding.groups]
