@@ -32,7 +32,15 @@ from sffda.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-FINE_TUNING = {"train": "full", "learning_rate": 1e-3, "gradient_limit": 3.0, "augmentation": "crop", "head_epochs": 0}
+FINE_TUNING = {
+    "train": "full",
+    "epochs": 40,  # unless `max_steps` ends it sooner
+    "head_epochs": 0,
+    "learning_rate": 1e-3,
+    "head_learning_rate": 3e-3,
+    "gradient_limit": 3.0,
+    "augmentation": "crop",
+}
 _CARD = """
 # A source classifier
 
@@ -59,7 +67,7 @@ def source_model(
     target = load_target(data, **{name: options.pop(name) for name in DataOptions.model_fields if name in options})
     args = TrainingArguments(**FINE_TUNING | options)
     names = target.classes(classes).names
-    tunes = bool(args.epochs or args.max_steps)
+    tunes = bool(options.get("epochs") or args.max_steps)
     if not tunes and (unused := options.keys() - {"precision", "seed", "device"}):
         raise UserError(f"Only the last layer is fitted, so {examples(unused)} would do nothing. Add --epochs.")
     target = target.select([row for row, label in enumerate(target.labels(names)) if label is not None]).keyed()

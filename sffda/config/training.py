@@ -1,40 +1,13 @@
 """The settings of the training loop."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sffda.config.options import LocalPath, Options
+from sffda.config.schedules import SCHEDULES, short_epochs, short_rate
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-
-# What an unset field means. The schedule of `full` is the paper's, for Office-31's amazon.
-SCHEDULES: dict[str, dict[str, Any]] = {
-    "tail": {
-        "epochs": 3,
-        "head_epochs": 30,
-        "optimizer": "adamw",
-        "learning_rate": 1e-5,
-        "head_learning_rate": 3e-2,
-        "augmentation": "none",
-    },
-    "lora": {
-        "epochs": 3,
-        "head_epochs": 30,
-        "optimizer": "adamw",
-        "learning_rate": 1e-4,
-        "head_learning_rate": 3e-2,
-        "augmentation": "none",
-    },
-    "full": {
-        "epochs": 40,
-        "head_epochs": 0,
-        "optimizer": "sgd",
-        "learning_rate": 3e-6,
-        "head_learning_rate": 3e-3,
-        "augmentation": "crop",
-    },
-}
 
 
 class TrainingArguments(Options):
@@ -50,7 +23,7 @@ class TrainingArguments(Options):
     """The rank of LoRA's adapters."""
 
     epochs: PositiveInt | None = None
-    """Passes over the images."""
+    """Passes over the images. For full, the default depends on their number: 12 for 500, and 4 for 30,000."""
 
     max_steps: PositiveInt | None = None
     """End after this many steps, if that comes before the last epoch."""
@@ -71,7 +44,7 @@ class TrainingArguments(Options):
     """The optimiser of the towers. Heads always use Nesterov SGD."""
 
     learning_rate: PositiveFloat | None = None
-    """The towers' starting rate."""
+    """The towers' starting rate. For full, the default falls from 3e-5 as the steps grow in number."""
 
     head_learning_rate: PositiveFloat | None = None
     """The heads' starting rate."""
@@ -112,7 +85,11 @@ class TrainingArguments(Options):
     seed: int = Field(2020, ge=0, lt=2**32)
     """The seed of every random choice."""
 
-    def resolved(self) -> Self:
-        """These arguments with the schedule filled in."""
+    def resolved(self, images: int) -> Self:
+        """These arguments, with the schedule filled in for so many training images."""
         unset = {name: value for name, value in SCHEDULES[self.train].items() if getattr(self, name) is None}
-        return self.model_copy(update=unset)
+        args = self.model_copy(update=unset)
+        epochs = args.epochs or short_epochs(images)
+        steps = epochs * max(1, images // (args.batch_size * args.gradient_accumulation_steps))
+        rate = args.learning_rate or short_rate(images, steps, str(args.optimizer))
+        return args.model_copy(update={"epochs": epochs, "learning_rate": rate})

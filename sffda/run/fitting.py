@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sffda.classifiers import SffdaForImageClassification as Model
 from sffda.config.settings import Settings
+from sffda.config.training import TrainingArguments
 from sffda.distributed import run_on_main_process
 from sffda.errors import CollapseError
 from sffda.evaluation import checks
@@ -54,8 +55,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Training:
-    """What a trainer recorded, the `rows` that it trained on, and how many `parameters`."""
+    """What a trainer recorded, with which `args`, the `rows` that it trained on, and how many `parameters`."""
 
+    args: TrainingArguments
     history: History
     rows: list[int]
     parameters: int
@@ -129,7 +131,7 @@ def fit_named_method(job: Job, build: Callable[[], Method], solution: Solution) 
     fault = _collapse(job, logits, solution)
     if fault and not (job.settings.run.keep_collapsed and logits.isfinite().all()):
         raise CollapseError(f"Training collapsed: {fault}. Lower --learning-rate or --epochs.")
-    training = Training(trainer.history, trainer.rows, trainer.trained_parameters)
+    training = Training(trainer.args, trainer.history, trainer.rows, trainer.trained_parameters)
     fit = Fit(job.settings.method_name, model, features, solution, training=training)
     if fault:
         fit = replace(fit, collapsed=True, reasons=[f"Training collapsed: {fault}."])

@@ -70,7 +70,7 @@ def build_result(
         "dataset": options.data if is_hub_id(options.data) else None,
         "device": hardware.device.type,
         "precision": hardware.precision,
-        "training": settings.training.resolved().model_dump(mode="json") if fit.training else None,
+        "training": fit.training.args.model_dump(mode="json") if fit.training else None,
         "versions": {package: version(package) for package in ("sffda", "torch", "transformers")},
     }
     rows = zip(classified.final.rows(target.file_names, names), zero_shot.tolist(), strict=True)

@@ -66,7 +66,10 @@ class Trainer:
         resume: Path | None = None,
         answers: Callable[[], dict[str, list[int]]] | None = None,
     ) -> None:
-        self.args = (args or TrainingArguments()).resolved()
+        captions = train_dataset["caption"][:] if "caption" in train_dataset.column_names else []
+        captioned = [row for row, caption in enumerate(captions) if caption and caption.strip()]
+        self.rows = captioned if method.needs_captions else list(range(len(train_dataset)))
+        self.args = (args or TrainingArguments()).resolved(len(self.rows))
         self.original = model
         self.model = model.on_device(choose_hardware(self.args.precision, self.args.device), self.args)
         self.method = method
@@ -74,9 +77,6 @@ class Trainer:
         self.answers = answers
         self.history = History()
         self.trained_parameters = 0
-        captions = train_dataset["caption"][:] if "caption" in train_dataset.column_names else []
-        captioned = [row for row, caption in enumerate(captions) if caption and caption.strip()]
-        self.rows = captioned if method.needs_captions else list(range(len(train_dataset)))
         if len(self.rows) < 2:
             fix = " with a caption and has {}. Add captions." if method.needs_captions else " and has {}. Add some."
             raise UserError("Training needs two or more images" + fix.format(len(self.rows)))
