@@ -94,10 +94,16 @@ def discrepancy(student: Tensor, teacher: Tensor) -> Tensor:
     return torch.where(first > second, ratio.clamp(max=1), 1).float()
 
 
-def diversity_loss(logits: Tensor) -> Tensor:
-    """KL from the mean prediction over [B, K] logits to the uniform one (DPC's Eq. 8)."""
-    mean = logits.log_softmax(dim=1).logsumexp(dim=0, keepdim=True)  # up to a constant, which `divergence` removes
-    return divergence(mean, torch.zeros_like(mean))[0]
+def diversity_loss(logits: Tensor, marginal: Tensor | None = None) -> Tensor:
+    """KL from the mean prediction to the uniform one (DPC's Eq. 8).
+
+    That is the mean over the [B, K] logits or, if it is given, the whole set's [K] `marginal`. The batch then stands in
+    for the set in the gradient.
+    """
+    mean = logits.softmax(dim=1).mean(dim=0)
+    if marginal is not None:
+        mean = marginal + (mean - mean.detach())
+    return (mean * (len(mean) * mean).clamp(min=1e-12).log()).sum()
 
 
 def effective_classes(shares: Tensor) -> float:

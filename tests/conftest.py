@@ -92,3 +92,9 @@ def dataset(photos, captions):
 def unjudged(monkeypatch):
     """Random weights have no sound answers for a collapse to be measured against."""
     monkeypatch.setattr("sffda.evaluation.checks.collapse", lambda *_: None)
+
+
+@pytest.fixture
+def few_patches(monkeypatch):
+    """Patch dropout leaves the tiny models' 16 patches alone, but for this."""
+    monkeypatch.setattr("sffda.data.augmentation.MIN_PATCHES", 1)

@@ -90,6 +90,7 @@ OPTIONS = {
     "optimizer": "sgd",
     "learning_rate": 1e-4,
     "head_learning_rate": 1e-3,
+    "rate_decay": "inverse",
     "weight_decay": 0.5,
     "augmentation": "flip",
     "precision": "bf16",

@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -39,6 +40,23 @@ def test_diversity_is_the_kl_to_uniform():
     assert losses.diversity_loss(logits).item() == pytest.approx(0.19274, abs=1e-5)
 
 
+def test_with_the_sets_marginal_a_batch_is_pushed_toward_the_sets_rare_class():
+    logits = torch.zeros(2, 2, requires_grad=True)  # The batch itself is even.
+    loss = losses.diversity_loss(logits, torch.tensor([0.8, 0.2]))
+    loss.backward()
+    assert loss.item() == pytest.approx(0.19274, abs=1e-5)
+    torch.testing.assert_close(logits.grad, torch.tensor([[1.0, -1], [1, -1]]) * torch.tensor(4.0).log() / 8)
+
+
+def test_the_marginal_starts_as_the_sets_and_follows_the_batches(joined, dataset):
+    run = trainer(model := joined(), dataset, method := DPC(), precision="fp32")
+    method.before_epoch(0, run._embed)
+    start = model(run.images.load(range(40))).logits.exp().mean(dim=0)
+    torch.testing.assert_close(method.marginal, start)
+    method._track_marginal(torch.zeros(10, 4))  # a quarter of ten images a class
+    torch.testing.assert_close(method.marginal, 0.75 * start + 0.25 / 4)
+
+
 def test_masks_cover_the_least_active_patches_of_trusted_images_and_the_most_active_of_others():
     maps = torch.randperm(196, generator=torch.Generator().manual_seed(0)).view(1, 14, 14).expand(2, -1, -1) / 195
     trusted, doubted = choose_patches(maps, torch.tensor([True, False]), 0.15)
@@ -76,18 +94,25 @@ def test_grad_cam_by_hand():
 def test_a_reading_equals_the_plain_computation(joined):
     model, images = joined(), pixels()
     reading = read(model, images, images, model.prototypes)
-    best, labels = model(images).logits.max(dim=1)
-    torch.testing.assert_close((reading.labels, reading.losses), (labels, -best))
-
+    labels = model(images).logits.argmax(dim=1)
     output = model.source(pixel_values=model.source_encoder.renormalise(images), output_hidden_states=True)
+    branches = output.logits.flip(1), model.image_head(model.encode_images(images))
+    expected = sum(F.cross_entropy(logits, labels, reduction="none") for logits in branches) / 2
+    torch.testing.assert_close((reading.labels, reading.losses), (labels, expected))
+
     cam = activation.grad_cam(output.hidden_states[-2], output.logits.flip(1), labels)
     encoder = model.vision.tower
-    tokens = encoder(pixel_values=images).last_hidden_state[:, -16:]
-    if hasattr(encoder, "head"):
+    if is_siglip := hasattr(encoder, "head"):
+        tokens = encoder(pixel_values=images).last_hidden_state
         patches = encoder.head(tokens.flatten(0, 1)[:, None]).view(3, 16, -1)
     else:
+        block = copy.deepcopy(encoder.encoder.layers[-1])
+        block.self_attn.q_proj = block.self_attn.k_proj = block.self_attn.v_proj
+        hidden = encoder(pixel_values=images, output_hidden_states=True).hidden_states[-2]
+        tokens = block.self_attn(block.layer_norm1(hidden))[0][:, 1:]
         patches = model.vlm.visual_projection(encoder.post_layernorm(tokens))
     cosines = F.cosine_similarity(patches, model.prototypes[labels, None], dim=2).view(3, 4, 4)
+    cosines = cosines if is_siglip else activation.scaled(cosines)
     torch.testing.assert_close(reading.activation, activation.scaled((cam + cosines) / 2), atol=1e-4, rtol=0)
 
 
@@ -118,6 +143,7 @@ def test_a_step_moves_no_tensor_of_the_source_model_far_for_its_size(joined, dat
     [
         ({}, {"source": 2, "first": 1, "last": 2, "text": 1}),
         ({"mask_share": 0}, {"source": 1, "last": 1, "text": 1}),
+        ({"masked_branches": "source"}, {"source": 2, "last": 2, "text": 1}),
         ({"branches": "source"}, {"source": 2}),
         ({"branches": "vision-language"}, {"first": 1, "last": 2, "text": 1}),
     ],
@@ -128,7 +154,7 @@ def test_a_step_makes_one_clean_pass_and_one_masked(joined, dataset, options, ex
     run = trainer(model, dataset, method, epochs=2)
     run.images.embeddings()
     parts = {"first": model.vision.blocks[0], "last": model.vision.blocks[-1], "text": model.text.blocks[0]}
-    watched = {name: block.layer_norm1 for name, block in parts.items()} | {"source": model.source_encoder.blocks[0]}
+    watched = {name: block.layer_norm2 for name, block in parts.items()} | {"source": model.source_encoder.blocks[0]}
     for name, module in watched.items():
         module.register_forward_hook(lambda *_, name=name: passes.update([name] * method.training))
     steps = len(run.train())
@@ -173,6 +199,7 @@ def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp
         ({"classes": SHAPES[:3]}, "also has 'triangle'"),
         ({"source_model": None}, "go together"),
         ({"method": "dssg"}, "go together"),
+        ({"branches": "source", "masked_branches": "vision-language"}, "--branches leaves that branch out"),
         ({"contrastive_weight": 1}, "dpc takes no --contrastive-weight"),
     ],
 )
@@ -187,6 +214,12 @@ def test_every_option_of_dpc_has_an_effect(joined, dataset):
         return model
 
     changes = {"branches": "source", "vision_language_weight": 0.1, "diversity_weight": 0, "trust_threshold": 0}
-    plain, changes = trained(), changes | {"mask_share": 0.5, "context_tokens": 2}
+    plain, changes = trained(), changes | {"mask_share": 0.5, "context_tokens": 2, "masked_branches": "source"}
     assert changes.keys() == DPC.Config.model_fields.keys()
     assert [name for name, value in changes.items() if same_weights(plain, trained(**{name: value}))] == []
+
+
+def test_clips_context_learns_as_plain_weights_and_siglips_by_its_size(joined):
+    model, method = joined(), DPC()
+    method.attach(model)
+    assert (method.context.unit == 1) == (model.config.vlm_config.model_type == "clip")

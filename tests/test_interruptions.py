@@ -91,11 +91,11 @@ def steps(monkeypatch):
             self.stop = None
             self.clear()
 
-    def counted(self, number):
+    def counted(self, number, steps):
         if number == taken.stop:
             raise KeyboardInterrupt
         taken.append(number)
-        step(self, number)
+        step(self, number, steps)
 
     taken = Steps()
     monkeypatch.setattr(trainer, "SECONDS_BETWEEN_SAVES", 0)

@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 
 import sffda
 from sffda.data import loader, storage, workers
-from sffda.data.preprocessing import BYTES, Preprocessor, augment, before_augmentation
+from sffda.data.augmentation import augment, before_augmentation
+from sffda.data.preprocessing import BYTES, Preprocessor
 from sffda.training import batches
 from tests.helpers import run, same_weights
 from tests.shapes import SHAPES
@@ -47,6 +48,21 @@ def test_any_other_processor_takes_its_own_steps(settings):
     preprocess = Preprocessor(processor)
     image = noise(300, 200)
     assert torch.equal(preprocess.collate([preprocess(image)], CPU), processor(image, return_tensors="pt").pixel_values)
+
+
+def test_a_resized_crop_is_a_box_of_half_the_image_or_more():
+    across = torch.arange(256, dtype=torch.uint8).expand(256, -1)
+    image = torch.stack([across, across.T, across, across], dim=2)  # Each pixel holds its own place.
+    seeds = list(map(str, range(40)))
+    crops = augment(image.expand(40, -1, -1, -1), "resized-crop", 224, seeds).float()
+    widths = (crops[:, 0, -1, 0] - crops[:, 0, 0, 0]) / 255
+    heights = (crops[:, -1, 0, 1] - crops[:, 0, 0, 1]) / 255
+    areas = widths.abs() * heights
+    aspects = widths.abs() / heights
+    assert 0.49 < areas.min() < 0.6 and 0.85 < areas.max() <= 1
+    assert 0.74 < aspects.min() < 0.85 and 1.2 < aspects.max() < 1.35
+    assert 10 < (widths < 0).sum() < 30
+    assert torch.equal(augment(image[None], "resized-crop", 224, seeds[7:8])[0].float(), crops[7])
 
 
 def test_a_crop_is_that_of_pillow_and_follows_its_seed():

@@ -79,7 +79,7 @@ def test_drift_is_equations_17_and_18(flat):
 
 
 def test_staleness_starts_from_zero_at_each_calibration(clip, photos, captions):
-    options = {"model": clip, "captions": captions, "method": "dssg-pac", "batch_size": 8}
+    options = {"model": clip, "captions": captions, "method": "dssg-pac", "batch_size": 8, "epochs": 3}
     tracked, plain = (sffda.adapt(photos, track_drift=on, **options) for on in (True, False))
     curves = tracked.metrics["curves"]
     assert [step for step, value in enumerate(curves["staleness"]) if value < 1e-12] == [0, 5, 10]
@@ -136,7 +136,9 @@ def test_a_caption_free_student_answers_every_image(clip, photos, tmp_path):
 @pytest.mark.parametrize("method", ["dssg-pac", "pac-momentum"])
 def test_the_best_epoch_is_reported_and_changes_nothing(clip, photos, captions, method):
     options = {"model": clip, "captions": captions, "method": method, "calibration_interval": 2, "head_epochs": 0}
-    watched, plain = (sffda.adapt(photos, batch_size=8, evaluate_every=every, **options) for every in (1, None))
+    watched, plain = (
+        sffda.adapt(photos, batch_size=8, epochs=3, evaluate_every=every, **options) for every in (1, None)
+    )
     assert same_weights(watched.model, plain.model) and "best_epoch_oracle" not in plain.metrics
     accuracies = [epoch["image-only"]["accuracy"] for epoch in watched.metrics["epochs"]]
     assert len(accuracies) == 3 and accuracies[-1] == plain.metrics["heads"]["image-only"]["accuracy"]

@@ -20,7 +20,7 @@ CLOSE = {"atol": 1e-3, "rtol": 1e-2} if ON_GPU else {"atol": 1e-4, "rtol": 1e-3}
 
 
 @pytest.fixture
-def train(dataset):
+def train(dataset, few_patches):
     def train(backbone, method=None, resume=None, **arguments):
         model = sffda.SffdaForImageClassification.from_backbone(backbone, SHAPES)
         args = sffda.TrainingArguments(**GENTLE | {"static_shapes": True} | arguments)

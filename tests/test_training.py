@@ -9,9 +9,12 @@ import transformers
 
 import sffda
 from sffda import DSSG, Trainer, TrainingArguments
+from sffda.data.augmentation import kept_patches
 from sffda.fast.towers import FastEncoder
 from sffda.methods.base import Batch
+from sffda.training.batches import TrainingBatches
 from sffda.training.freezing import trained_weights
+from sffda.training.schedule import Schedule
 from tests import shapes
 from tests.helpers import column, load, pixels, same_weights
 
@@ -42,6 +45,36 @@ def test_the_teacher_trains_the_text_tower_in_dssg_but_not_in_pac(new_model, dat
     batch = first_batch(run)
     teacher = run.method.teacher(run.model.encode_images(batch.images), run.method.anchors(run.model))
     assert reached(teacher.softmax(dim=1).square().sum(), run.model) == parts
+
+
+@pytest.mark.parametrize("train", ["tail", "lora"])
+def test_patch_dropout_gives_the_trained_blocks_a_share_of_each_images_patches(new_model, dataset, train, few_patches):
+    run = trainer(new_model(), dataset, train=train, patch_dropout=0.75)
+    vision = run.model.vision
+    first = vision.patch_tokens.start
+    batches = TrainingBatches(vision, run.images.dataset, run.captions, run.args, False, run.rows)
+    batch = next(batches(Schedule(40, 1, run.args), 0))
+    assert batch.tokens.shape == (8, first + 4) and (batch.tokens[:, :first] == 0).all()
+    assert all(len(set(tokens)) == first + 4 for tokens in batch.tokens.tolist())
+    assert len({frozenset(tokens) for tokens in batch.tokens.tolist()}) > 4
+
+    stock = vision.tower(pixel_values=run.images.load(batch.rows.tolist()), output_hidden_states=True)
+    hidden = stock.hidden_states[vision.split or 0][torch.arange(8)[:, None], batch.tokens]
+    for block in vision.blocks[vision.split :]:
+        hidden = block(hidden, None)
+    expected = torch.nn.Sequential(*vision.exit)(hidden[:, 0] if first else hidden)
+    torch.testing.assert_close(run.method.encode_images(batch), torch.nn.functional.normalize(expected))
+
+
+def test_patch_dropout_keeps_at_least_49_patches():
+    assert [kept_patches(patches, 0.75) for patches in (16, 49, 196, 256)] == [16, 49, 49, 64]
+
+
+def test_patch_dropout_changes_what_is_learned_and_follows_the_seed(new_model, dataset, few_patches):
+    models = [new_model() for _ in range(3)]
+    for model, dropout in zip(models, (0.5, 0.5, 0), strict=True):
+        trainer(model, dataset, patch_dropout=dropout).train()
+    assert same_weights(models[0], models[1]) and not same_weights(models[0], models[2])
 
 
 def test_each_loss_reaches_its_own_weights(new_model, dataset):

@@ -21,7 +21,7 @@ from sffda.data.target import Target
 from sffda.errors import UserError, examples
 from sffda.features.cache import FeatureCache
 from sffda.features.extraction import extract, require_readable
-from sffda.hardware import choose_hardware
+from sffda.hardware import Hardware, choose_hardware
 from sffda.hashing import fingerprint
 from sffda.hub.card import card_text, licence_of, listed, named
 from sffda.hub.loading import load_classifier
@@ -39,6 +39,7 @@ FINE_TUNING = {
     "learning_rate": 1e-3,
     "head_learning_rate": 3e-3,
     "gradient_limit": 3.0,
+    "rate_decay": "inverse",
     "augmentation": "crop",
 }
 _CARD = """
@@ -81,7 +82,10 @@ def source_model(
         )
         labels = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
         classifier = load_classifier(model, ignore_mismatched_sizes=True, num_labels=len(names), **labels)
-        target, truth = _fit_last_layer(classifier, target, args)
+        hardware = choose_hardware(args.precision, args.device)
+        if hardware.device.type == "cpu" and hardware.precision == "bf16":  # There torch's fused attention is slower.
+            classifier.classifier.set_attn_implementation("eager")
+        target, truth = _fit_last_layer(classifier, target, hardware)
         if tunes:
             folder.unfinished.mkdir(parents=True, exist_ok=True)
             resume = folder.unfinished / f"training-{fingerprint([classifier])}.pt"
@@ -103,12 +107,12 @@ def _require_every_class(target: Target, names: list[str]) -> None:
         raise UserError(f"No image is labelled {examples(missing)}. Keep each class's images in a subfolder.")
 
 
-def _fit_last_layer(model: StockClassifier, target: Target, args: TrainingArguments) -> tuple[Target, Tensor]:
+def _fit_last_layer(model: StockClassifier, target: Target, hardware: Hardware) -> tuple[Target, Tensor]:
     """Returns the readable images and their labels."""
     (last,) = model.vision.exit
     place = next(name for name, module in model.classifier.named_modules() if module is last)
     model.classifier.set_submodule(place, nn.Identity())  # The "logits" are now the layer's inputs.
-    extraction = extract(model.on_device(choose_hardware(args.precision, args.device)), target, range(len(target)))
+    extraction = extract(model.on_device(hardware), target, range(len(target)))
     model.classifier.set_submodule(place, last.to(model.device))
     require_readable(extraction.rows, extraction.skipped)
     target = target.select(extraction.rows)

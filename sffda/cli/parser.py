@@ -14,8 +14,8 @@ from sffda.config.captioning import CaptionOptions
 from sffda.config.data import DataOptions
 from sffda.config.methods import from_file, names_a_file
 from sffda.config.options import flag
-from sffda.config.settings import DEFAULT_SOURCE_BACKBONE, METHOD_FIELDS, RunOptions
 from sffda.config.schedules import SCHEDULES
+from sffda.config.settings import DEFAULT_SOURCE_BACKBONE, METHOD_FIELDS, RunOptions
 from sffda.config.training import TrainingArguments
 from sffda.errors import UserError, suggestion
 

@@ -1,13 +1,15 @@
 """The settings of the training loop."""
 
+from math import ceil
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sffda.config.options import LocalPath, Options
-from sffda.config.schedules import SCHEDULES, short_epochs, short_rate
+from sffda.config.schedules import MAX_EPOCHS_BY_STEPS, SCHEDULES, SHORT_SCHEDULES
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Augmentation = Literal["none", "flip", "crop", "resized-crop"]
 
 
 class TrainingArguments(Options):
@@ -23,13 +25,16 @@ class TrainingArguments(Options):
     """The rank of LoRA's adapters."""
 
     epochs: PositiveInt | None = None
-    """Passes over the images. For full, the default depends on their number: 12 for 500, and 4 for 30,000."""
+    """Passes over the images. By default 6 for 500 and 2 for 30,000, twice that for full, fewer below 31 classes."""
+
+    min_steps: PositiveInt | None = None
+    """Without --epochs, take as many epochs as reach this many steps, up to ten."""
 
     max_steps: PositiveInt | None = None
     """End after this many steps, if that comes before the last epoch."""
 
     head_epochs: NonNegativeInt | None = None
-    """Further passes that train the student head alone, on the final embeddings."""
+    """Further passes that train the student head alone, on the final embeddings and at a lower rate."""
 
     batch_size: int = Field(32, ge=2)
     """Images in a batch, over all processes."""
@@ -44,10 +49,13 @@ class TrainingArguments(Options):
     """The optimiser of the towers. Heads always use Nesterov SGD."""
 
     learning_rate: PositiveFloat | None = None
-    """The towers' starting rate. For full, the default falls from 3e-5 as the steps grow in number."""
+    """The towers' starting rate. By default it follows the set: up to 1e-4 for tail, 5e-4 for lora, 3e-5 for full."""
 
     head_learning_rate: PositiveFloat | None = None
     """The heads' starting rate."""
+
+    rate_decay: Literal["inverse", "cosine"] | None = None
+    """How the rates fall: by (1 + 0.0003 step)^-0.75 as in DSSG, or to zero along half a cosine."""
 
     weight_decay: NonNegativeFloat = 5e-4
     """Weight decay of all trained weights."""
@@ -55,8 +63,11 @@ class TrainingArguments(Options):
     gradient_limit: PositiveFloat | None = None
     """Clip the gradient of each of the towers' tensors to this many times its own norm, taken as at least 1."""
 
-    augmentation: Literal["none", "flip", "crop"] | None = None
+    augmentation: Augmentation | None = None
     """The random view of an image in training. With one, the frozen blocks run again at every step."""
+
+    patch_dropout: float | None = Field(None, ge=0, lt=1)
+    """The share of an image's patches that a CLIP or SigLIP ViT's trained blocks do not see. At least 49 stay."""
 
     precision: Precision = "auto"
     """The precision of matrix products. `auto` takes 16 bits where the hardware has instructions for them."""
@@ -85,11 +96,13 @@ class TrainingArguments(Options):
     seed: int = Field(2020, ge=0, lt=2**32)
     """The seed of every random choice."""
 
-    def resolved(self, images: int) -> Self:
-        """These arguments, with the schedule filled in for so many training images."""
+    def resolved(self, images: int, classes: int) -> Self:
+        """These arguments, with the schedule filled in for so many training images and classes."""
         unset = {name: value for name, value in SCHEDULES[self.train].items() if getattr(self, name) is None}
         args = self.model_copy(update=unset)
-        epochs = args.epochs or short_epochs(images)
-        steps = epochs * max(1, images // (args.batch_size * args.gradient_accumulation_steps))
-        rate = args.learning_rate or short_rate(images, steps, str(args.optimizer))
+        steps_per_epoch = max(1, images // (args.batch_size * args.gradient_accumulation_steps))
+        by_steps = args.min_steps and min(ceil(args.min_steps / steps_per_epoch), MAX_EPOCHS_BY_STEPS)
+        short = SHORT_SCHEDULES[args.train]
+        epochs = args.epochs or by_steps or short.epochs(images, classes)
+        rate = args.learning_rate or short.rate(images, classes, epochs * steps_per_epoch, str(args.optimizer))
         return args.model_copy(update={"epochs": epochs, "learning_rate": rate})

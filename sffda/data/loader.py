@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from sffda.data.augmentation import Stretch
 from sffda.data.images import decode, is_blank
-from sffda.data.preprocessing import Preprocessor, Sample, Stretch
+from sffda.data.preprocessing import Preprocessor, Sample
 from sffda.data.storage import StoredImage, UnreadableImage, content, content_key, unreadable_key
 from sffda.data.target import KEY, stored_images
 from sffda.data.workers import fits_shared_memory, in_workers, worker_count

@@ -1,10 +1,8 @@
 """From a decoded image to a model's input, in two halves: a worker resizes it to bytes, and the device normalises."""
 
-import random
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -19,7 +17,6 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from sffda.hardware import to_device
 
-Augmentation = Literal["none", "flip", "crop"]
 Sample = dict[str, np.ndarray]  # what a worker makes of one image
 Pixels = Tensor | dict[str, Tensor]  # a batch's pixel values or, for a model that takes more than those, all its inputs
 
@@ -79,40 +76,6 @@ class Preprocessor:
             mean, deviation = (tuple(np.ravel(each).tolist()) for each in (processor.image_mean, processor.image_std))
             pixels.sub_(_by_channel(mean, pixels.device)).div_(_by_channel(deviation, pixels.device))
         return pixels
-
-
-class Stretch:
-    """A preprocessor that gives any image as a square of bytes, for `augment`."""
-
-    is_plain = True
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def __call__(self, image: Image.Image) -> Sample:
-        return {BYTES: resize(image, (self.size, self.size), "bilinear")}
-
-
-def before_augmentation(preprocess: Preprocessor, kind: Augmentation) -> Preprocessor | Stretch:
-    """What a worker does to a training image. The paper's `crop` takes 224 of 256 pixels."""
-    if kind == "crop":
-        return Stretch(preprocess.size * 256 // 224)
-    return preprocess if kind == "none" or preprocess.is_plain else Stretch(preprocess.size)
-
-
-def augment(images: Tensor, kind: Augmentation, size: int, seeds: Sequence[str]) -> Tensor:
-    """Flip half of the [B, height, width, 4] images and, for `crop`, take `size` pixels of each at random."""
-    height, width = (size, size) if kind == "crop" else images.shape[1:3]
-    draws = []
-    for seed in seeds:
-        rng = random.Random(seed)
-        left, top = (rng.randint(0, images.shape[1] - size) if kind == "crop" else 0 for _ in range(2))
-        draws.append((top, left, rng.random() < 0.5))
-    tops, lefts, flips = to_device(torch.tensor(draws), images.device)[:, :, None].unbind(dim=1)
-    across = torch.arange(width, device=images.device)
-    rows = tops + torch.arange(height, device=images.device)
-    columns = lefts + torch.where(flips > 0, width - 1 - across, across)
-    return images[torch.arange(len(images), device=images.device)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
 def resize(image: Image.Image, shape: tuple[int, int], mode: str) -> np.ndarray:

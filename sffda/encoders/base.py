@@ -111,6 +111,15 @@ class Encoder(ABC):
         apart = [layer for name, layer in layers.items() if name.endswith(("q_proj", "v_proj"))]
         return apart or [layer for layer in plain if getattr(layer, "groups", 1) == 1]
 
+    @property
+    def patch_tokens(self) -> range:
+        """The positions of the tokens that `keep_tokens` can leave out. Any before them must stay."""
+        return range(0)
+
+    def keep_tokens(self, inputs: Inputs, tokens: Tensor) -> Inputs:
+        """The inputs after the frozen blocks, with only the [B, kept] `tokens` of each."""
+        raise NotImplementedError
+
     def prefix(self, inputs: Inputs) -> Inputs:
         """The work on `inputs` that training cannot change. An encoder without a frozen prefix does none."""
         return inputs

@@ -107,6 +107,13 @@ def run_last_block(block: Any, hidden: Tensor, grid: Grid) -> Tensor:
     return _finish(block, grid.pick(hidden), attend_once(query, grid.unpack(normed), to_key, to_value, grid.padding))
 
 
+def attend_value_to_value(block: Any, hidden: Tensor) -> Tensor:
+    """A block's attention alone, with the values as queries and keys, so that a token keeps to those like it."""
+    layer = block.self_attn
+    value = linear(layer.v_proj, block.layer_norm1(hidden)).unflatten(-1, (layer.num_heads, -1)).transpose(1, 2)
+    return linear(layer.out_proj, attention(value, value, value, 0.0, False).transpose(1, 2).flatten(2))
+
+
 def attend_once(
     query: Tensor, tokens: Tensor, to_key: Affine, to_value: Affine, masked: Tensor | None = None
 ) -> Tensor:

@@ -12,7 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 from sffda.encoders.base import Activations, Encoder, Inputs
 from sffda.encoders.stock import ImageEncoder, TextEncoder
-from sffda.fast.blocks import CausalGrid, Grid, PrefixTree, attend_once, run_block, run_last_block
+from sffda.fast.blocks import (
+    CausalGrid,
+    Grid,
+    PrefixTree,
+    attend_once,
+    attend_value_to_value,
+    run_block,
+    run_last_block,
+)
 from sffda.hardware import to_device
 
 
@@ -64,7 +72,8 @@ class FastEncoder(Encoder):
 
     def embed(self, inputs: Tensor) -> Activations:
         """What enters the first block."""
-        return Activations(nn.Sequential(*self.entry)(to_device(inputs, self.device)), depth=0)
+        hidden = nn.Sequential(*self.entry)(to_device(inputs, self.device))
+        return Activations(hidden.contiguous(), depth=0)  # SigLIP's is transposed, and each residual sum would stay so.
 
     def prefix(self, inputs: Inputs) -> Inputs:
         if self.split is None or not self.has_prefix:
@@ -113,7 +122,13 @@ class FastEncoder(Encoder):
 
 
 class FastImageEncoder(FastEncoder, ImageEncoder):
-    """It also gives its patch tokens, from which activation maps are drawn."""
+    """It also gives its patch tokens, from which activation maps are drawn.
+
+    Attributes:
+        patches_find_objects: Whether a class's text is known to match best those patches that show its object.
+    """
+
+    patches_find_objects = False
 
     @property
     def tower(self) -> Any:
@@ -123,6 +138,17 @@ class FastImageEncoder(FastEncoder, ImageEncoder):
     def local_depth(self) -> int:
         """After how many blocks a map is drawn. In CLIP, the last block's patch outputs get no gradient."""
         return len(self.blocks) - 1
+
+    def keep_tokens(self, inputs: Inputs, tokens: Tensor) -> Activations:
+        activations = self.advance(inputs, self.split or 0)
+        return replace(activations, hidden=activations.hidden.take_along_dim(tokens[:, :, None], dim=1))
+
+    def encode_with_patches(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The embeddings, and [B, L, d] tokens in their space."""
+        last = self.advance(inputs, len(self.blocks))
+        with self.autocast():
+            patches = self.project_patches(last.hidden)
+        return self.encode(last), patches
 
     @abstractmethod
     def project_patches(self, hidden: Tensor) -> Tensor:
@@ -155,6 +181,12 @@ class FastTextEncoder(FastEncoder, TextEncoder):
 
 
 class ClipVision(FastImageEncoder):
+    patches_find_objects = True
+
+    @property
+    def patch_tokens(self) -> range:
+        return range(1, self._tokens)
+
     @property
     def entry(self) -> list[Any]:
         return [self.tower.embeddings, self.tower.pre_layrnorm]
@@ -162,6 +194,13 @@ class ClipVision(FastImageEncoder):
     @property
     def exit(self) -> list[Any]:
         return [self.tower.post_layernorm, self.backbone.visual_projection]
+
+    def encode_with_patches(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """CLIP's own patches match a text best on the background (CLIP Surgery, Li et al., 2023)."""
+        before_last = self.advance(inputs, len(self.blocks) - 1)
+        with self.autocast():
+            patches = self.project_patches(attend_value_to_value(self.blocks[-1], before_last.hidden))
+        return self.encode(before_last), patches
 
     def project_patches(self, hidden: Tensor) -> Tensor:
         return nn.Sequential(*self.exit)(hidden)
@@ -192,6 +231,10 @@ class ClipText(FastTextEncoder):
 
 
 class SiglipVision(FastImageEncoder):
+    @property
+    def patch_tokens(self) -> range:
+        return range(self._tokens)
+
     @property
     def exit(self) -> list[Any]:
         return [self.tower.post_layernorm, self.tower.head]

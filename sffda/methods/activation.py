@@ -70,8 +70,6 @@ def traced(tower: ClassifierEncoder, pixels: Tensor) -> tuple[Tensor, Tensor]:
     return found[0], logits
 
 
-def patch_similarity(tower: FastImageEncoder, last: Activations, texts: Tensor) -> Tensor:
-    """The cosine between each patch, after all of the blocks, and its image's [B, d] text."""
-    with tower.autocast():
-        patches = as_grid(tower.project_patches(last.hidden))
-    return torch.einsum("bdhw,bd->bhw", F.normalize(patches, dim=1), texts)
+def patch_similarity(patches: Tensor, texts: Tensor) -> Tensor:
+    """The cosine between each of the [B, L, d] patches and its image's [B, d] text."""
+    return torch.einsum("bdhw,bd->bhw", F.normalize(as_grid(patches), dim=1), texts)

@@ -22,12 +22,14 @@ class Batch:
         captions: The input of `encode_texts`, for a method that needs captions.
         rows: The positions in the training set of the whole batch, over all processes.
         pixels: The images' pixel values, for a method that needs them.
+        tokens: With patch dropout, the [B, kept] positions of each image's tokens that `Method.encode_images` keeps.
     """
 
     images: Inputs
     captions: Inputs | None
     rows: Tensor
     pixels: Tensor | None = None
+    tokens: Tensor | None = None
 
     def gather(self, values: Tensor) -> Tensor:
         """From a row for each image of the share to a row for each of `rows`, with gradient."""
@@ -76,9 +78,14 @@ class Method(nn.Module):
     def before_step(self, step: int, steps_per_epoch: int) -> None:
         """Update state that has no gradient."""
 
+    def encode_images(self, batch: Batch) -> Tensor:
+        """The embeddings of this process's share, after any patch dropout."""
+        images = batch.images if batch.tokens is None else self.model.vision.keep_tokens(batch.images, batch.tokens)
+        return self.model.encode_images(images)
+
     def embed(self, batch: Batch) -> tuple[Tensor, Any]:
         """The [B, d] embeddings of the whole batch's images, and of their captions if there are any."""
-        images = batch.gather(self.model.encode_images(batch.images))
+        images = batch.gather(self.encode_images(batch))
         return images, None if batch.captions is None else batch.gather(self.model.encode_texts(batch.captions))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:

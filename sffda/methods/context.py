@@ -15,10 +15,10 @@ class LearnedContext(nn.Module):
     """Class anchors from prompts whose first `tokens` words are learned, the same for all classes.
 
     The words start as the template's own. Their gradient passes through the whole text tower, whatever is frozen.
-    They move in units of `pace` times their own size.
+    They move in units of `pace` times their own size or, without one, as plain weights.
     """
 
-    def __init__(self, model: SffdaForImageClassification, tokens: int, pace: float = 20) -> None:
+    def __init__(self, model: SffdaForImageClassification, tokens: int, pace: float | None = 20) -> None:
         super().__init__()
         if not isinstance(model.text, FastTextEncoder):
             raise UserError("Learning a context needs the text tower of a CLIP or SigLIP. Choose another --method.")
@@ -28,7 +28,8 @@ class LearnedContext(nn.Module):
         _, length, width = self.prompts.hidden.shape
         self.shift = nn.Parameter(torch.zeros(min(tokens, length - self.start), width, device=model.device))
         # SigLIP's word embeddings are many times larger than CLIP's. In this unit, one learning rate suits both.
-        self.unit = pace * self.prompts.hidden[:, self.start : self.start + tokens].square().mean().sqrt()
+        size = self.prompts.hidden[:, self.start : self.start + tokens].square().mean().sqrt()
+        self.unit = pace * size if pace else 1.0
 
     def forward(self, model: SffdaForImageClassification) -> Tensor:
         words = self.prompts.hidden

@@ -22,7 +22,7 @@ from sffda.fast.towers import FastImageEncoder
 from sffda.features.extraction import image_stream
 from sffda.features.streams import TextStream
 from sffda.methods.activation import tower_grad_cam
-from sffda.methods.dpc.masking import LossMixture, choose_patches, read
+from sffda.methods.dpc.masking import LossMixture, choose_patches, pseudo_labels, read
 from sffda.reporting import pictures, plots
 
 SHOWN_IMAGES = 24
@@ -195,7 +195,7 @@ class Comparison:
         model = self.after
         assert isinstance(model, DpcForImageClassification)
         source = image_stream(model.source_encoder, self.dataset).embeddings().to(model.device)
-        losses = -model.mix(source, model.image_head(self.embeddings[1].to(model.device))).amax(dim=1)
+        _, losses = pseudo_labels(model, source, model.image_head(self.embeddings[1].to(model.device)))
         mixture = LossMixture().to(model.device)
         order = losses.argsort().tolist()
         mixture.fit(losses)

@@ -172,6 +172,8 @@ dpc-table-5:
     vision-language: {config: ablations/dpc-vision-language}
     vision-language-masks: {config: ablations/dpc-vision-language-masks}
     both: {config: ablations/dpc-both}
+    both-source-masks: {config: ablations/dpc-both-source-masks}
+    both-vision-language-masks: {config: ablations/dpc-both-vision-language-masks}
     both-masks: {config: ablations/dpc-both-masks}
 dpc-figure-5:
   setup: dpc

@@ -85,7 +85,8 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
     options = settings.run
     task = Task.of(settings, target)
     _announce(settings, target, task)
-    training = settings.training.resolved(min(len(target), options.max_images or len(target))) if task.trains else None
+    count = min(len(target), options.max_images or len(target))
+    training = settings.training.resolved(count, len(task.names)) if task.trains else None
     model = task.load_model(options, hardware.device).on_device(hardware, training)
     second = second_encoder(settings, hardware)
     limit = options.max_images or images_in_budget(model, second)

@@ -10,6 +10,7 @@ from sffda.evaluation import checks
 from sffda.evaluation.verdict import judge
 from sffda.features.extraction import with_captions
 from sffda.run.fitting import Fit, Job, fit_zero_shot
+from sffda.run.task import reads_captions
 from sffda.solvers.captions import caption_logits
 from sffda.solvers.linear_head import fit_linear_head
 from sffda.solvers.problem import Problem, Solution
@@ -40,7 +41,7 @@ def solver_problem(job: Job, weight: Tensor | None = None) -> tuple[Problem, lis
 
     `weight` gave the problem's zero-shot logits, if that was not the job's model.
     """
-    captions = job.dataset["caption"][:] if job.settings.run.method == "auto" else []
+    captions = job.dataset["caption"][:] if reads_captions(job.settings) else []
     problem = replace(job.problem, features=with_captions(job.problem.features, job.model, captions))
     return with_good_captions(problem, job.model.prototypes.cpu() if weight is None else weight)
 

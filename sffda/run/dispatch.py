@@ -10,7 +10,7 @@ from sffda.distributed import run_on_main_process
 from sffda.errors import UserError
 from sffda.evaluation.predictions import head_logits
 from sffda.evaluation.verdict import judge
-from sffda.run.default_method import fit_default
+from sffda.run.default_method import fit_default, solver_problem
 from sffda.run.fitting import Fit, Job, embed, fit_named_method, fit_zero_shot
 from sffda.solvers.open_set import find_unknown, fit_rejection
 from sffda.solvers.problem import UNLABELLED, Problem
@@ -25,7 +25,8 @@ def _fit_closed_set(job: Job) -> Fit:
     settings = job.settings
     if settings.is_solved:
         return fit_default(job)
-    solution = job.solve(job.problem)  # It judges the result, and takes no part in it.
+    problem, _ = solver_problem(job)
+    solution = job.solve(problem)  # It judges the result, and takes no part in it.
     if not settings.entry:
         return fit_zero_shot(job, solution)
     fit = fit_named_method(job, partial(settings.entry.build, **settings.method), solution)

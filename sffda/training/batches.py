@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sffda import distributed
 from sffda.config.training import TrainingArguments
+from sffda.data.augmentation import augment, before_augmentation, kept_patches, kept_tokens
 from sffda.data.loader import ImageBatch, ImageDataset, Rows
-from sffda.data.preprocessing import BYTES, augment, before_augmentation
+from sffda.data.preprocessing import BYTES
 from sffda.encoders.base import Encoder, Inputs
 from sffda.errors import UserError, examples
 from sffda.features.encoding import PrefixCache
@@ -46,6 +47,7 @@ class TrainingBatches:
         self.encoder = encoder
         self.captions = captions
         self.augmentation = args.augmentation or "none"
+        self.kept_patches = kept_patches(len(encoder.patch_tokens), args.patch_dropout or 0)
         self.seed = args.seed
         self.needs_pixels = needs_pixels
         self.numbers = numbers
@@ -71,7 +73,7 @@ class TrainingBatches:
         for epoch, rows in plan:
             ours = distributed.share(rows)
             pixels = self._pixels({BYTES: resident[to_device(torch.tensor(ours), resident.device)]}, epoch, ours)
-            yield self._batch(rows, pixels, pixels)
+            yield self._batch(epoch, rows, pixels, pixels)
 
     def _from_loader(self, epoch: int, rows: Rows, loaded: ImageBatch) -> Batch:
         pixels = self._pixels(loaded.views[0], epoch, loaded.rows) if self.decodes else None
@@ -81,19 +83,28 @@ class TrainingBatches:
             images = self.prefixes.tail_inputs(keyed, list(range(len(loaded.rows))))
         self._require_readable(loaded)
         assert images is not None
-        return self._batch(rows, images, pixels)
+        return self._batch(epoch, rows, images, pixels)
 
-    def _batch(self, rows: Rows, images: Inputs, pixels: Tensor | None) -> Batch:
-        captions = self.captions.batch(distributed.share(rows)) if self.captions else None
-        on_device = to_device(torch.tensor(rows), self.encoder.device)
-        return Batch(images, captions, on_device, pixels if self.needs_pixels else None)
+    def _batch(self, epoch: int, rows: Rows, images: Inputs, pixels: Tensor | None) -> Batch:
+        device = self.encoder.device
+        ours = distributed.share(rows)
+        captions = self.captions.batch(ours) if self.captions else None
+        tokens = None
+        if self.kept_patches < len(self.encoder.patch_tokens):
+            tokens = kept_tokens(self.encoder.patch_tokens, self.kept_patches, self._seeds(epoch, ours))
+            tokens = to_device(tokens, device)
+        on_device = to_device(torch.tensor(rows), device)
+        return Batch(images, captions, on_device, pixels if self.needs_pixels else None, tokens)
+
+    def _seeds(self, epoch: int, rows: Rows) -> list[str]:
+        """An image's draws do not depend on its batch or its process."""
+        return [f"{self.seed} {epoch} {row}" for row in rows]
 
     def _pixels(self, samples: dict[str, Tensor], epoch: int, rows: Rows) -> Tensor:
         preprocess = self.encoder.preprocess
         if self.augmentation != "none":
-            seeds = [f"{self.seed} {epoch} {row}" for row in rows]
             images = to_device(samples[BYTES], self.encoder.device)
-            samples = {BYTES: augment(images, self.augmentation, preprocess.size, seeds)}
+            samples = {BYTES: augment(images, self.augmentation, preprocess.size, self._seeds(epoch, rows))}
         return preprocess.finish(samples, self.encoder.device)
 
     def _fits(self) -> bool:

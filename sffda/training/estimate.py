@@ -10,6 +10,7 @@ import torch
 from sffda import distributed
 from sffda.classifiers import SffdaForImageClassification
 from sffda.config.training import TrainingArguments
+from sffda.data.augmentation import kept_patches
 from sffda.data.target import KEY
 from sffda.encoders.base import Encoder, count_parameters
 from sffda.errors import UserError
@@ -92,7 +93,10 @@ def estimate(
             else vision.operations() - vision.operations(vision.split)
         )
         batches = schedule.steps * schedule.batches_per_step
-        operations += batches * schedule.batch_size * (3 * tail + prefix) + (count + others) * tail
+        patches = len(vision.patch_tokens)
+        dropout = 1 - kept_patches(patches, args.patch_dropout or 0) / patches if patches else 0
+        dropped = dropout * vision.operations(vision.split)
+        operations += batches * schedule.batch_size * (3 * (tail - round(dropped)) + prefix) + (count + others) * tail
         output += (
             0 if args.train == "lora" else 12 * sum(map(torch.numel, encoder_parameters(model)))
         )  # to continue from

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from math import cos, pi
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -22,22 +23,23 @@ log = logging.getLogger(__name__)
 
 
 class Optimization:
-    """The optimisers of a method's heads and of `towers`. All other weights are frozen."""
+    """The optimisers of a method's heads and of `towers`. All other weights are frozen. `pace` scales the rates."""
 
-    def __init__(self, method: Method, towers: list[nn.Parameter], args: TrainingArguments) -> None:
+    def __init__(self, method: Method, towers: list[nn.Parameter], args: TrainingArguments, pace: float = 1) -> None:
         self.method = method
         heads = method.head_parameters()
         towers = [weight for weight in towers if not any(weight is head for head in heads)]
         method.requires_grad_(False)
         self.towers = towers
         self.gradient_limit = args.gradient_limit
+        self.rate_decay = args.rate_decay
         self.weights = [weight.requires_grad_() for weight in (*towers, *heads)]
         vision = method.model.vision
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
         pretrained: Callable[..., torch.optim.Optimizer] = sgd if args.optimizer == "sgd" else torch.optim.AdamW
         groups = (pretrained, towers, args.learning_rate), (sgd, heads, args.head_learning_rate)
         self.optimizers = [
-            optimizer(weights, lr=rate, weight_decay=args.weight_decay, fused=True)
+            optimizer(weights, lr=pace * rate, weight_decay=args.weight_decay, fused=True)
             for optimizer, weights, rate in groups
             if weights and rate
         ]
@@ -45,10 +47,11 @@ class Optimization:
         self.scaler = torch.amp.GradScaler(vision.device.type, enabled=vision.dtype == torch.float16)
         self.stateful: list[Any] = [*self.optimizers, self.scaler]
 
-    def set_rates(self, step: int) -> None:
+    def set_rates(self, step: int, steps: int) -> None:
         """A step of static shape has them in tensors, since a graph would keep the first number that it saw."""
+        decay = (1 + cos(pi * step / steps)) / 2 if self.rate_decay == "cosine" else (1 + 3e-4 * step) ** -0.75
         for index, optimizer in enumerate(self.optimizers):
-            rate = optimizer.defaults["lr"] * (1 + 3e-4 * step) ** -0.75
+            rate = optimizer.defaults["lr"] * decay
             optimizer.param_groups[0]["lr"] = self.rates[index].fill_(rate) if self.rates else rate
 
     def update(self) -> None:

@@ -36,7 +36,7 @@ class Step:
 
     def advance(self, number: int, steps: int) -> None:
         """Set all that changes from step to step besides the batches. A replayed step reads it from tensors."""
-        self.optimization.set_rates(number)
+        self.optimization.set_rates(number, steps)
         if isinstance(self.progress, Tensor):
             self.progress.fill_(number / steps)
         else:

@@ -40,6 +40,8 @@ from sffda.training.tracking import tracked, tracker_names
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
+# Alone, a head learns at its rate times this over the embeddings' width. Any faster, a student copies its teacher.
+HEAD_EPOCHS_WIDTH = 50
 
 Batches = Callable[[Schedule, int], Iterator[Batch]]  # those of each step, from the given one on
 
@@ -69,7 +71,7 @@ class Trainer:
         captions = train_dataset["caption"][:] if "caption" in train_dataset.column_names else []
         captioned = [row for row, caption in enumerate(captions) if caption and caption.strip()]
         self.rows = captioned if method.needs_captions else list(range(len(train_dataset)))
-        self.args = (args or TrainingArguments()).resolved(len(self.rows))
+        self.args = (args or TrainingArguments()).resolved(len(self.rows), len(model.class_names))
         self.original = model
         self.model = model.on_device(choose_hardware(self.args.precision, self.args.device), self.args)
         self.method = method
@@ -133,7 +135,8 @@ class Trainer:
         """Run one schedule. The later one, of the heads alone, is too short to be shared, saved or tracked."""
         first = method is self.method
         resume, every = (self.resume, self.args.evaluate_every) if first else (None, None)
-        optimization = Optimization(method, towers, self.args)
+        pace = 1 if first else min(1, HEAD_EPOCHS_WIDTH / self.model.vision.dim)
+        optimization = Optimization(method, towers, self.args, pace)
         history = optimization.restore(resume) if resume else History()
         if history.losses:
             log.info("Continuing from step %d of %d.", len(history.losses), schedule.steps)

@@ -11,6 +11,7 @@ from sffda.encoders.base import Inputs
 from sffda.methods.activation import grad_cam, patch_similarity, scaled, traced
 
 TILE = 16  # the side, in pixels, of the pattern that the text gives the fill
+FILL_NOISE = 0.2  # the deviation that the fill starts with, since the paper warns against a constant one
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,20 @@ class Reading:
 
     Attributes:
         labels: The pseudo-labels.
-        losses: Each image's cross-entropy against its own.
+        losses: The branches' mean cross-entropy against them.
         activation: The [B, side, side] mean of the branches' activation maps for those labels, from 0 to 1.
     """
 
     labels: Tensor
     losses: Tensor
     activation: Tensor
+
+
+def pseudo_labels(model: DpcForImageClassification, source: Tensor, vision_language: Tensor) -> tuple[Tensor, Tensor]:
+    """From the branches' [B, K] logits, their joint labels and the loss of each. It is high where they disagree."""
+    labels = model.mix(source, vision_language).argmax(dim=1)
+    first, second = (F.cross_entropy(logits, labels, reduction="none") for logits in (source, vision_language))
+    return labels, torch.lerp(second, first, float(model.config.source_share))
 
 
 def read(model: DpcForImageClassification, images: Inputs, pixels: Tensor, anchors: Tensor) -> Reading:
@@ -41,17 +49,19 @@ def read(model: DpcForImageClassification, images: Inputs, pixels: Tensor, ancho
         model.source.train(training)
     with torch.no_grad():
         if share < 1:
-            last = vision.advance(images, len(vision.blocks))
-            vision_language = vision.encode(last) @ anchors.T / model.temperature
-        best, labels = model.mix(source, vision_language).max(dim=1)
+            embeddings, patches = vision.encode_with_patches(images)
+            vision_language = embeddings @ anchors.T / model.temperature
+        labels, losses = pseudo_labels(model, source, vision_language)
         if share < 1:
-            maps.append(patch_similarity(vision, last, anchors[labels]))
+            cosines = patch_similarity(patches, anchors[labels])
+            # SigLIP's are as high on the background as on the object, and once scaled would drown Grad-CAM.
+            maps.append(scaled(cosines) if vision.patches_find_objects else cosines)
     if share > 0:
         with torch.enable_grad():
             maps.append(grad_cam(hidden, source, labels))
     side = max(each.shape[-1] for each in maps)
     resized = [F.interpolate(each[:, None], side, mode="bilinear")[:, 0] for each in maps]
-    return Reading(labels, -best, scaled(torch.stack(resized).mean(dim=0)))
+    return Reading(labels, losses, scaled(torch.stack(resized).mean(dim=0)))
 
 
 class LossMixture(nn.Module):
@@ -94,7 +104,7 @@ class Fill(nn.Module):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.prompt = nn.Parameter(torch.zeros(3, size, size))
+        self.prompt = nn.Parameter(FILL_NOISE * torch.randn(3, size, size))
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 3 * TILE * TILE))
 
     def forward(self, pixels: Tensor, masks: Tensor, anchors: Tensor) -> Tensor:

@@ -7,17 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sffda import losses
 from sffda.classifiers import DpcForImageClassification
 from sffda.config.dpc import DPCConfig
 from sffda.encoders.base import Encoder
 from sffda.errors import UserError
+from sffda.fast.towers import ClipText
+from sffda.losses import diversity_loss
 from sffda.methods.base import Batch, Method
 from sffda.methods.context import LearnedContext
-from sffda.methods.dpc.masking import Fill, LossMixture, choose_patches, read
+from sffda.methods.dpc.masking import Fill, LossMixture, choose_patches, pseudo_labels, read
 
 SOURCE_SHARES = {"both": 0.5, "source": 1.0, "vision-language": 0.0}
-CONTEXT_PACE = 5  # A faster context learns the pseudo-labels' mistakes, and falls below zero-shot.
+SIGLIP_CONTEXT_PACE = 8  # A faster context learns the pseudo-labels' mistakes, and falls below zero-shot.
+MARGINAL_IMAGES_PER_CLASS = 10  # how far back the running mean of the predictions reaches
 
 
 class DPC(Method):
@@ -37,9 +39,11 @@ class DPC(Method):
             raise UserError("DPC needs a source classifier. Give one with --source-model.")
         super().attach(model)
         model.config.source_share = SOURCE_SHARES[self.config.branches]
-        self.context = LearnedContext(model, self.config.context_tokens, CONTEXT_PACE)
+        pace = None if isinstance(model.text, ClipText) else SIGLIP_CONTEXT_PACE  # CLIP's learns as in CoCoOp.
+        self.context = LearnedContext(model, self.config.context_tokens, pace)
         self.fill = Fill(model.config.image_size, model.prototypes.shape[1])
         self.mixture = LossMixture()
+        self.marginal = nn.Buffer(torch.zeros(len(model.prototypes)))
 
     def prepare(self, images: int) -> None:
         self.last_losses = nn.Buffer(torch.zeros(images))
@@ -52,30 +56,31 @@ class DPC(Method):
     @torch.no_grad()
     def before_epoch(self, epoch: int, embed: Callable[[Encoder], Tensor]) -> None:
         """Fit the mixture. After the first epoch it has the losses that the steps saw, and needs no pass of its own."""
-        if not self.config.mask_share:
-            return
+        model = self.model
         if epoch == 0:
-            views = {name: embed(encoder) for name, encoder in self.model.image_encoders.items()}
-            self.last_losses.copy_(-self.model.image_logits(views)["image-only"].amax(dim=1))
-        self.mixture.fit(self.last_losses)
+            branches = embed(model.source_encoder), model.image_head(embed(model.vision))
+            self.last_losses.copy_(pseudo_labels(model, *branches)[1])
+            self.marginal.copy_(model.mix(*branches).exp().mean(dim=0))
+        if self.config.mask_share:
+            self.mixture.fit(self.last_losses)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         config = self.config
         model = self.model
         labels = None
         assert batch.pixels is not None
-        pixels = batch.pixels
-        images = batch.images
+        inputs = {"source": batch.pixels, "vision-language": batch.images}
         anchors = model.prototypes if config.branches == "source" else self.context(model)
         if config.mask_share:
-            pixels, labels = self._prompt(batch, pixels, anchors)
-            images = pixels
+            masked, labels = self._prompt(batch, batch.pixels, anchors)
+            inputs |= {branch: masked for branch in inputs if config.masked_branches in (branch, "both")}
 
         logits = {}
         if config.branches != "vision-language":
-            logits["source"] = batch.gather(model.source_encoder.encode(pixels))
+            logits["source"] = batch.gather(model.source_encoder.encode(inputs["source"]))
         if config.branches != "source":
-            logits["vision_language"] = batch.gather(model.encode_images(images)) @ anchors.T / model.temperature
+            embeddings = batch.gather(model.encode_images(inputs["vision-language"]))
+            logits["vision_language"] = embeddings @ anchors.T / model.temperature
         first, *others = logits.values()
         together = model.mix(first, *others or [first])
         labels = together.argmax(dim=1) if labels is None else labels  # Without masks, this was the clean pass.
@@ -83,11 +88,18 @@ class DPC(Method):
 
         weights = {"source": 1.0, "vision_language": config.vision_language_weight}
         terms = {name: weights[name] * F.cross_entropy(values, labels) for name, values in logits.items()}
-        return terms | {"diversity": config.diversity_weight * losses.diversity_loss(together)}
+        return terms | {"diversity": config.diversity_weight * diversity_loss(together, self._track_marginal(together))}
 
     @torch.no_grad()
     def finalize(self) -> None:
         self.model.use_anchors(self.context(self.model))
+
+    @torch.no_grad()
+    def _track_marginal(self, logits: Tensor) -> Tensor:
+        """The set's mean prediction. A batch's own is noise: it may have fewer images than there are classes."""
+        images, classes = logits.shape
+        share = min(images / (MARGINAL_IMAGES_PER_CLASS * classes), 1)
+        return self.marginal.lerp_(logits.softmax(dim=1).mean(dim=0), share)
 
     def _prompt(self, batch: Batch, pixels: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """The share's images with their masked patches filled, and the whole batch's pseudo-labels."""

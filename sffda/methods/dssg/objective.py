@@ -51,7 +51,7 @@ class DSSG(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         overlaps = batch.rows.is_cuda and self.model.text.static_shapes and distributed.count() == 1
-        encode_images = partial(self.model.encode_images, batch.images)
+        encode_images = partial(self.encode_images, batch)
         texts, images = overlapped(partial(self._encode_texts, batch), encode_images, overlaps)
         captions, anchors = texts
         images = batch.gather(images)
@@ -122,4 +122,5 @@ class StudentAlone(Method):
         return self.dssg.student_losses(batch.images, batch.captions, self.model.prototype_logits(batch.images))
 
     def objective(self, terms: dict[str, Tensor], progress: float | Tensor) -> Tensor:
-        return self.dssg.objective(terms, progress)
+        """The ramp stays where training left it."""
+        return self.dssg.objective(terms, 1.0)

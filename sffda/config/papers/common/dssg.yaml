@@ -7,5 +7,7 @@ batch_size: 32
 head_epochs: 0
 confidence_threshold: 0.9
 loss_form: code
+rate_decay: inverse
 augmentation: crop
+patch_dropout: 0
 resize: stretch

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from sffda import DSSG, Trainer, TrainingArguments
+from sffda.config.dpc import DPC_TRAINING
+from sffda.config.settings import Settings
+from sffda.training.optimization import Optimization
+from sffda.training.schedule import Schedule
+
+
+@pytest.mark.parametrize(
+    ("images", "steps", "rate"),
+    [(20, 180, 3e-5), (300, 180, 3e-5), (498, 180, 3e-5), (2817, 704, 1.5e-5), (30_000, 3748, 6.8e-6)],
+)
+def test_the_short_schedule_follows_the_size_of_the_set(images, steps, rate):
+    args = TrainingArguments(train="full").resolved(images, 31)
+    assert (Schedule(images, args.epochs, args).steps, args.learning_rate) == (steps, rate)
+
+
+@pytest.mark.parametrize(("images", "epochs", "rate"), [(40, 6, 1e-4), (498, 6, 1e-4), (2817, 4, 5e-5)])
+def test_the_tail_takes_half_as_many_steps_and_at_most_six_epochs(images, epochs, rate):
+    args = TrainingArguments().resolved(images, 31)
+    assert (args.epochs, args.learning_rate) == (epochs, rate)
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(40, 10), (498, 6), (2817, 1)])
+def test_dpc_takes_the_epochs_that_reach_its_steps(images, epochs):
+    assert TrainingArguments(**DPC_TRAINING).resolved(images, 31).epochs == epochs
+    assert TrainingArguments(**DPC_TRAINING, epochs=3).resolved(images, 31).epochs == 3
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(498, 120), (2817, 40)])
+def test_the_papers_epochs_get_the_papers_rate(images, epochs):
+    assert TrainingArguments(train="full", epochs=epochs).resolved(images, 31).learning_rate == 3e-6
+
+
+@pytest.mark.parametrize(("classes", "epochs", "rate"), [(6, 5, 1.3e-5), (31, 12, 2.7e-5), (1000, 12, 2.7e-5)])
+def test_few_classes_get_fewer_and_smaller_steps(classes, epochs, rate):
+    args = TrainingArguments(train="full").resolved(600, classes)
+    assert (args.epochs, args.learning_rate) == (epochs, rate)
+
+
+def test_fewer_epochs_or_steps_do_not_raise_the_rate():
+    def rate(**arguments):
+        return TrainingArguments(train="full", **arguments).resolved(2817, 31).learning_rate
+
+    assert (rate(epochs=1), rate(max_steps=5), rate(optimizer="adamw")) == (3e-5, 1.5e-5, 1.5e-6)
+
+
+def test_a_papers_config_keeps_the_papers_schedule():
+    args = Settings.gather({"data": "."}, "office-31/dslr-vitb16").training.resolved(498, 31)
+    assert (args.epochs, args.learning_rate, args.head_learning_rate) == (120, 3e-6, 3e-3)
+
+
+def test_the_schedule_counts_only_the_images_that_train(new_model, dataset):
+    captions = [text if row < 32 else None for row, text in enumerate(dataset["caption"][:] * 2)]
+    some = dataset.select([*range(40)] * 2).remove_columns("caption").add_column("caption", captions)
+    assert Trainer(new_model(), DSSG(), TrainingArguments(train="full"), train_dataset=some).args.epochs == 65
+
+
+@pytest.mark.parametrize(("decay", "expected"), [("inverse", [1, 0.5946, 0.5030]), ("cosine", [1, 0.75, 0.5])])
+def test_rates_decay(new_model, decay, expected):
+    method = DSSG()
+    method.attach(new_model())
+    optimization = Optimization(method, [], TrainingArguments(head_learning_rate=1, rate_decay=decay).resolved(40, 31))
+    rates = []
+    for step in (0, 3333, 5000):
+        optimization.set_rates(step, 10_000)
+        rates.append(optimization.optimizers[0].param_groups[0]["lr"])
+    torch.testing.assert_close(rates, expected, atol=1e-4, rtol=0, check_dtype=False)
