@@ -8,15 +8,12 @@ import argparse
 import json
 import os
 import random
-import shutil
 import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
-
-import torch
 
 import sffda
 from benchmarks.printing import header, row
@@ -32,7 +29,6 @@ from sffda.files import read_csv
 SETS = ("dslr", "trashnet", "eurosat", "amazon")
 SEEDS = (2020, 2026, 2027)
 MODEL = DEFAULT_MODEL
-CARDS = None
 
 
 def prompts(root, name):
@@ -59,7 +55,7 @@ class Run:
     metrics: dict
 
 
-def adapt(name, cold=False, reload=False, card=None, **options):
+def adapt(name, cold=False, reload=False, **options):
     """One saved run, scored from its predictions.csv. A `cold` one starts with an empty cache."""
     with tempfile.TemporaryDirectory() as work:
         with patch.dict(os.environ, {"SFFDA_CACHE": f"{work}/cache"} if cold else {}):
@@ -69,8 +65,6 @@ def adapt(name, cold=False, reload=False, card=None, **options):
         again = (
             accuracy((row["file_name"], row["label"]) for row in sffda.predict(output, ROOT / name)) if reload else None
         )
-        if card and CARDS:
-            shutil.copy(output / "README.md", CARDS / f"{card}.md")
     return Run(accuracy(row[:2] for row in rows), accuracy(row[::2] for row in rows), again, result.metrics)
 
 
@@ -81,28 +75,31 @@ def dssg_run(name, seed):
 
 
 def dssg():
-    """DSSG-PAC alone, as recipes/dssg.py runs it."""
+    """DSSG-PAC on the tail, as recipes/dssg.py runs it."""
     header("set", "zero-shot", "student", "image-only, after reloading", "student by seed", "image-only by seed")
-    for name in SETS[:2]:
+    for name in CHOSEN:
         runs = [dssg_run(name, seed) for seed in SEEDS]
         columns = [run.final for run in runs], [run.reloaded for run in runs]
         row(name, runs[0].zero_shot, *map(mean, columns), *(" ".join(f"{x:.1f}" for x in each) for each in columns))
 
 
+def _trained(title, **options):
+    header(title, "zero-shot", "student", "image-only, after reloading", "steps")
+    for name in CHOSEN:
+        run = adapt(name, captions=captions(name), reload=True, **options)
+        row(name, run.zero_shot, run.final, run.reloaded, len(run.metrics["losses"]))
+
+
 def lora():
     """DSSG-PAC with adapters in place of the tail."""
-    header("set", "zero-shot", "student", "image-only, after reloading", "largest change of a logit on reloading")
-    with tempfile.TemporaryDirectory() as out:
-        options = {"captions": captions("trashnet"), "method": "dssg-pac", "train": "lora", "output": out}
-        result = sffda.adapt(ROOT / "trashnet", model=MODEL, **options)
-        size = result.model.config.image_size
-        pixels = torch.randn(8, 3, size, size)
-        loaded = sffda.SffdaForImageClassification.from_pretrained(out)
-        with torch.no_grad():
-            change = (loaded(pixels).logits - result.model(pixels).logits).abs().max()
-        heads = result.metrics["heads"] | sffda.evaluate(out, ROOT / "trashnet")["heads"]
-    scores = (heads[name]["accuracy"] for name in ("zero-shot", "student", "image-only"))
-    row("trashnet", *scores, f"{change:g}")
+    _trained("lora", method="dssg-pac", train="lora")
+
+
+def full():
+    """DSSG on every weight with the short schedule, and two rows of its Table V."""
+    _trained("full", method="dssg", train="full")
+    for name in ("without-cmkd", "without-dsg"):
+        _trained(name, config=f"ablations/{name}", train="full", keep_collapsed=True)
 
 
 def variants():
@@ -122,18 +119,10 @@ def variants():
         row(name, student, heads["image-only"]["accuracy"])
 
 
-def cards():
-    """The default with captions, whole, on each set."""
-    header("set", "each head's accuracy")
-    for name in SETS:
-        heads = adapt(name, captions=captions(name), card=name).metrics["heads"]
-        row(name, ", ".join(f"{head} {scores['accuracy']:.1f}" for head, scores in heads.items()))
-
-
 def cost():
     """From reading DATA to the last prediction, with the model's loading and an empty cache."""
     header("set", "zero-shot", "the default", "with captions", "DSSG-PAC")
-    for name in SETS[:2]:
+    for name in CHOSEN:
         runs = [
             adapt(name, cold=True, method="zero-shot"),
             adapt(name, cold=True),
@@ -173,16 +162,16 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, dssg, lora, variants, default, precision, cards)}
+    parts = {part.__name__: part for part in (cost, dssg, lora, full, variants, default, precision)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--cards", type=Path, help="a folder for the model cards of the part cards")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the backbone")
+    parser.add_argument("--sets", nargs="+", default=SETS[:2], help="for the parts cost, dssg, lora and full")
     arguments = parser.parse_args()
     ROOT = arguments.root
-    CARDS = arguments.cards
     MODEL = arguments.model
+    CHOSEN = arguments.sets
     prepare_process()
     for part in arguments.parts:
         parts[part]()

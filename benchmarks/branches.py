@@ -11,45 +11,40 @@ from pathlib import Path
 
 import sffda
 from benchmarks import accuracy
+from benchmarks.feature_files import SHORT_NAMES
 from benchmarks.printing import header, row
 from sffda.classifiers import StockClassifier
 from sffda.cli.process import prepare_process
+from sffda.config.files import packaged
 from sffda.config.methods import METHODS
-from sffda.config.settings import DEFAULT_MODEL
 from sffda.data.sources import load_target
 
-SAMPLE = 498  # all of dslr
-ABLATIONS = ["both", "source-masks", "source", "vision-language-masks", "vision-language"]
+TEMPLATE = "a photo of a {}"
+ABLATIONS = [name for name in packaged() if name.startswith("ablations/dpc-") and name != "ablations/dpc-both-masks"]
 
 
-def _pair(source, target, size=SAMPLE, ablations=ABLATIONS):
-    """The defaults, scored after each of their two epochs, and then the ablations, for one epoch each."""
+def _pair(source, target, ablations, **fine_tuning):
+    header(f"{source} to {target}", "each head's accuracy")
     with tempfile.TemporaryDirectory() as work:
-        sffda.source_model(accuracy.ROOT / source, output=f"{work}/source")
-        images, data = load_target(accuracy.ROOT / target), Path(work, "list.txt")
-        data.write_text("\n".join(images.select(images.sample(size)).file_names))
-        task = {"data": data, "root": accuracy.ROOT / target, "source_model": f"{work}/source", "model": MODEL}
-
-        metrics = sffda.adapt(method="dpc", evaluate_every=1, **task).metrics
-        header(f"{source} to {metrics['images']} images of {target}", "accuracy")
-        for name, scores in metrics["heads"].items():
-            row(name, scores["accuracy"])
-        row("one epoch: both-masks", metrics["epochs"][0]["image-only"]["accuracy"])
-        for name in ablations:
-            heads = sffda.adapt(config=f"ablations/dpc-{name}", epochs=1, **task).metrics["heads"]
-            row(f"one epoch: {name}", heads["image-only"]["accuracy"])
+        sffda.source_model(accuracy.ROOT / source, output=work, **fine_tuning)
+        for config in ("ablations/dpc-both-masks", *ablations):
+            options = {"source_model": work, "model": MODEL, "template": TEMPLATE, "config": config}
+            heads = sffda.adapt(accuracy.ROOT / target, **options).metrics["heads"]
+            row(config, ", ".join(f"{head} {scores['accuracy']:.1f}" for head, scores in heads.items()))
 
 
 def to_dslr():
-    _pair("amazon", "dslr")
+    """The defaults, with masks and without."""
+    _pair("amazon", "dslr", ["ablations/dpc-both"], max_steps=40)
 
 
 def to_amazon():
-    _pair("dslr", "amazon")
+    _pair("dslr", "amazon", ["ablations/dpc-both"], epochs=2)
 
 
-def to_all_of_amazon():
-    _pair("dslr", "amazon", size=None, ablations=[])
+def ablations():
+    """Every row of Table 5, in both of its readings."""
+    _pair("amazon", "dslr", ABLATIONS, max_steps=40)
 
 
 def profile():
@@ -87,7 +82,7 @@ def _watch(method, seconds, passes):
     _time(method.context, "forward", "class prompts", seconds)
     for name, tower in {"vision-language, images": model.vision, "text": model.text}.items():
         for block in tower.blocks:
-            block.layer_norm1.register_forward_hook(lambda *_, name=name: passes.update([name] * method.training))
+            block.layer_norm2.register_forward_hook(lambda *_, name=name: passes.update([name] * method.training))
     for block in model.source_encoder.blocks:
         block.register_forward_hook(lambda *_: passes.update(["source"] * method.training))
 
@@ -104,11 +99,11 @@ def _time(owner, attribute, name, seconds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (to_dslr, to_amazon, to_all_of_amazon, profile)}
+    parts = {part.__name__: part for part in (to_dslr, to_amazon, ablations, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="the backbone")
+    parser.add_argument("--model", default=SHORT_NAMES["clip"], help="the backbone")
     arguments = parser.parse_args()
     accuracy.ROOT, MODEL = arguments.root, arguments.model
     prepare_process()

@@ -94,3 +94,11 @@ def test_a_second_model_informs_the_solver_and_is_not_saved(clip, photos, tmp_pa
     assert len(sffda.predict(tmp_path / "out", photos)) == 40
     with pytest.raises(sffda.UserError, match="dino"):
         sffda.adapt(photos, model=clip, second_model=second)
+
+
+@pytest.mark.parametrize("reads_captions", [True, False])
+def test_a_trained_model_is_judged_with_the_captions_that_it_read(clip, photos, captions, monkeypatch, reads_captions):
+    problems = []
+    monkeypatch.setattr("sffda.run.fitting.solve", lambda problem: problems.append(problem) or solve(problem))
+    sffda.adapt(photos, model=clip, captions=captions, method="dssg-pac", caption_stream=reads_captions)
+    assert [problem.captions is not None for problem in problems] == [reads_captions]
