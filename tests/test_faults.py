@@ -244,7 +244,7 @@ def test_no_pickle_is_run(clip, photos, captions, cache, tmp_path, monkeypatch):
         file.write_bytes(pickle.dumps(planted))
     assert sffda.predict(clip, photos) == expected
 
-    options = {"model": clip, "captions": captions, "method": "dssg-pac", "output": tmp_path / "out"}
+    options = {"model": clip, "captions": captions, "method": "dssg-pac", "epochs": 3, "output": tmp_path / "out"}
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(sffda.Trainer, "finish", None)
         sffda.adapt(photos, **options)

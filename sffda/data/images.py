@@ -25,6 +25,7 @@ _SUFFIXES = ".avif .bmp .gif .heic .heif .hif .jfif .jp2 .jpe .jpeg .jpg .pgm .p
 EXTENSIONS = frozenset(_SUFFIXES.split())
 
 _ONE_LARGE_IMAGE = threading.Lock()
+_PILLOWS_LIMIT = threading.Lock()
 
 
 def decode(image: StoredImage, size: int, key: str | None = None) -> Image.Image:
@@ -47,7 +48,7 @@ def decode(image: StoredImage, size: int, key: str | None = None) -> Image.Image
 def open_image(stored: bytes) -> Image.Image:
     """Only the header is read."""
     is_jpeg = stored.startswith(b"\xff\xd8\xff")
-    opened = JpegImageFile(io.BytesIO(stored)) if is_jpeg else Image.open(io.BytesIO(stored))
+    opened = _open_jpeg(stored) if is_jpeg else Image.open(io.BytesIO(stored))
     if opened.format == "EPS":  # Pillow would hand it to Ghostscript, which runs it.
         raise UnidentifiedImageError
     if opened.width * opened.height > MAX_PIXELS_BY_FORMAT.get(str(opened.format), MAX_PIXELS):
@@ -55,6 +56,17 @@ def open_image(stored: bytes) -> Image.Image:
     if max(opened.size) > MAX_ASPECT * min(opened.size):
         raise ValueError(f"one side is over {MAX_ASPECT} times the other")
     return opened
+
+
+def _open_jpeg(stored: bytes) -> Image.Image:
+    """Pillow's limit on pixels, which is one for the whole process, is lifted while it reads the header."""
+    with _PILLOWS_LIMIT:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
+        try:
+            return JpegImageFile(io.BytesIO(stored))
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def looks_like_image(file: Path | io.BytesIO) -> bool:

@@ -111,7 +111,10 @@ class BorderlineImages:
         close = distributed.run_on_main_process((logits[:, 0] - logits[:, 1] < reach).nonzero().flatten().tolist)
         if not close:
             return embeddings
-        (again,) = embed_images([self.exact], self.dataset, [rows[at] for at in close], title="Checking close calls")
+        wanted = [rows[at] for at in close]
+        ours = set(distributed.share(rows))  # Any other image may lie in another process's shard.
+        share = [row for row in wanted if row in ours]
+        (again,) = embed_images([self.exact], self.dataset, wanted, title="Checking close calls", share=lambda _: share)
         return embeddings.index_put((torch.tensor(close),), again.views[0])
 
 

@@ -1,6 +1,6 @@
 """An encoder with a numbered set of images or texts, and the one pass that embeds a set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -130,13 +130,17 @@ def embed_images(
     rows: Rows,
     part_size: int | None = None,
     title: str = "Encoding images",
+    share: Callable[[Rows], Rows] = distributed.share,
 ) -> Iterator[Embedded]:
-    """The `rows` in order, in parts of which each process embeds up to `part_size`. By default there is one part."""
+    """The `rows` in order, in parts of which each process embeds up to `part_size`. By default there is one part.
+
+    `share` gives this process's rows of a part.
+    """
     first = embedders[0].encoder
     images = ImageDataset(dataset, [each.encoder.preprocess for each in embedders], [each.known for each in embedders])
     size = batch_size(first)
     parts = slices(rows, (part_size or len(rows)) * distributed.count())
-    plans = [slices(distributed.share(part), size) for part in parts]
+    plans = [slices(share(part), size) for part in parts]
     batches = images.batches(chain.from_iterable(plans), sum(map(len, plans)), size, first.device)
     with progress_bar(title, sum(len(batch) for plan in plans for batch in plan), "image") as bar:
         for plan in plans:
