@@ -34,7 +34,7 @@ def _pair(source, target, ablations, **fine_tuning):
 
 
 def to_dslr():
-    """The defaults, with masks and without."""
+    """With masks, and without them as by default."""
     _pair("amazon", "dslr", ["ablations/dpc-both"], max_steps=40)
 
 
@@ -64,7 +64,7 @@ def profile():
                 _watch(self, seconds, passes)
 
     trainer = sffda.Trainer(
-        model, Timed(), args, train_dataset=load_target(accuracy.ROOT / "dslr").dataset.select(range(80))
+        model, Timed(mask_share=0.15), args, train_dataset=load_target(accuracy.ROOT / "dslr").dataset.select(range(80))
     )
     trainer.train()
     header("part of a step", "seconds")

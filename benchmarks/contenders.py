@@ -89,7 +89,8 @@ def our_step(checkpoint, images, anchors, precision, variant):
     model = sffda.SffdaForImageClassification.from_backbone(checkpoint, synthetic.class_names(CLASSES))
     dataset = load_target(images, captions=Path(images).with_suffix(".json")).dataset
     options = {"compile": DEVICE.type == "cuda", "deterministic": variant == "deterministic"}
-    args = sffda.TrainingArguments(train="full", precision=precision, **options)
+    as_in_the_plain_loop = {"train": "full", "optimizer": "sgd", "patch_dropout": 0, "gradient_limit": 0}
+    args = sffda.TrainingArguments(**as_in_the_plain_loop, precision=precision, **options)
     sffda.Trainer(model, Timed(anchors=anchors), args, train_dataset=dataset).train()
 
 

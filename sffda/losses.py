@@ -94,15 +94,13 @@ def discrepancy(student: Tensor, teacher: Tensor) -> Tensor:
     return torch.where(first > second, ratio.clamp(max=1), 1).float()
 
 
-def diversity_loss(logits: Tensor, marginal: Tensor | None = None) -> Tensor:
-    """KL from the mean prediction to the uniform one (DPC's Eq. 8).
+def diversity_loss(logits: Tensor, marginal: Tensor) -> Tensor:
+    """KL from the whole set's [K] mean prediction to the uniform one (DPC's Eq. 8).
 
-    That is the mean over the [B, K] logits or, if it is given, the whole set's [K] `marginal`. The batch then stands in
-    for the set in the gradient.
+    In the gradient, the batch's [B, K] logits stand in for the set.
     """
-    mean = logits.softmax(dim=1).mean(dim=0)
-    if marginal is not None:
-        mean = marginal + (mean - mean.detach())
+    of_batch = logits.softmax(dim=1).mean(dim=0)
+    mean = marginal + (of_batch - of_batch.detach())
     return (mean * (len(mean) * mean).clamp(min=1e-12).log()).sum()
 
 

@@ -13,6 +13,7 @@ from sffda.files import format_csv
 ROOT = Path(__file__).parents[1]
 FILES = ROOT / "tests/files"
 GENTLE = {"learning_rate": 1e-5, "head_learning_rate": 1e-4}  # DPC's rates for models as small as these
+MASKS = {"mask_share": 0.15}
 load = sffda.SffdaForImageClassification.from_pretrained
 
 

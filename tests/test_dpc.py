@@ -10,9 +10,11 @@ import sffda
 from sffda import DPC, DpcForImageClassification, Trainer, TrainingArguments, losses
 from sffda.classifiers import StockClassifier
 from sffda.config.dpc import DPC_TRAINING
+from sffda.config.files import packaged
+from sffda.config.settings import Settings
 from sffda.methods import activation
 from sffda.methods.dpc.masking import Fill, LossMixture, choose_patches, read
-from tests.helpers import GENTLE, ROOT, load, pixels, run, same_weights
+from tests.helpers import GENTLE, MASKS, ROOT, load, pixels, run, same_weights
 from tests.shapes import SHAPES
 
 
@@ -37,7 +39,7 @@ def test_each_branch_sees_its_own_normalisation(joined, new_model, source, photo
 
 def test_diversity_is_the_kl_to_uniform():
     logits = torch.tensor([[0.9, 0.1], [0.7, 0.3]]).log()  # The mean is (0.8, 0.2).
-    assert losses.diversity_loss(logits).item() == pytest.approx(0.19274, abs=1e-5)
+    assert losses.diversity_loss(logits, logits.exp().mean(dim=0)).item() == pytest.approx(0.19274, abs=1e-5)
 
 
 def test_with_the_sets_marginal_a_batch_is_pushed_toward_the_sets_rare_class():
@@ -118,7 +120,7 @@ def test_a_reading_equals_the_plain_computation(joined):
 
 @pytest.mark.parametrize("train", ["tail", "lora", "full"])
 def test_context_fill_and_source_learn_and_the_backbone_does_not(joined, dataset, train):
-    model, method = joined(), DPC()
+    model, method = joined(), DPC(**MASKS)
     run = trainer(model, dataset, method, train=train, weight_decay=0, head_learning_rate=1e-2)
     before = {name: weight.clone() for name, weight in method.named_parameters() if not name.startswith("model.")}
     run.train()
@@ -135,7 +137,7 @@ def test_a_step_moves_no_tensor_of_the_source_model_far_for_its_size(joined, dat
         return max(((each - start[name]).norm() / start[name].norm().clamp(min=1)).item() for name, each in moved)
 
     bound = 1e-2 * 1.9 * 0.01  # Nesterov's first step is 1.9 gradients.
-    assert largest_move(0.01) == pytest.approx(bound, rel=1e-2) and largest_move(None) > 2 * bound
+    assert largest_move(0.01) == pytest.approx(bound, rel=1e-2) and largest_move(0) > 2 * bound
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_a_step_moves_no_tensor_of_the_source_model_far_for_its_size(joined, dat
 )
 def test_a_step_makes_one_clean_pass_and_one_masked(joined, dataset, options, expected):
     """The backbone's clean pass comes from the cache, but for its last block."""
-    model, method, passes = joined(), DPC(**options), Counter()
+    model, method, passes = joined(), DPC(**MASKS | options), Counter()
     run = trainer(model, dataset, method, epochs=2)
     run.images.embeddings()
     parts = {"first": model.vision.blocks[0], "last": model.vision.blocks[-1], "text": model.text.blocks[0]}
@@ -200,6 +202,7 @@ def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp
         ({"source_model": None}, "go together"),
         ({"method": "dssg"}, "go together"),
         ({"branches": "source", "masked_branches": "vision-language"}, "--branches leaves that branch out"),
+        ({"masked_branches": "source"}, "no masks without --mask-share"),
         ({"contrastive_weight": 1}, "dpc takes no --contrastive-weight"),
     ],
 )
@@ -210,7 +213,7 @@ def test_a_mismatch_is_explained(source, photos, options, message):
 
 def test_every_option_of_dpc_has_an_effect(joined, dataset):
     def trained(**options):
-        trainer(model := joined(), dataset, DPC(**options), head_learning_rate=1e-3).train()
+        trainer(model := joined(), dataset, DPC(**MASKS | options), head_learning_rate=1e-3).train()
         return model
 
     changes = {"branches": "source", "vision_language_weight": 0.1, "diversity_weight": 0, "trust_threshold": 0}
@@ -223,3 +226,12 @@ def test_clips_context_learns_as_plain_weights_and_siglips_by_its_size(joined):
     model, method = joined(), DPC()
     method.attach(model)
     assert (method.context.unit == 1) == (model.config.vlm_config.model_type == "clip")
+
+
+def test_only_the_papers_configs_mask():
+    def mask_share(config=None):
+        return Settings.gather({"data": ".", "method": "dpc", "source_model": "."}, config).as_dict()["mask_share"]
+
+    masked = [name for name in packaged() if "dpc" in name and mask_share(name)]
+    unmasked = {"ablations/dpc-both", "ablations/dpc-source", "ablations/dpc-vision-language"}
+    assert mask_share() == 0 and set(masked) == {name for name in packaged() if "dpc" in name} - unmasked

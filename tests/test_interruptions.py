@@ -110,7 +110,7 @@ def steps(monkeypatch):
         {"method": "dssg-pl", "train": "full", "epochs": 3, "evaluate_every": 1},
         {"method": "pac-residual-cross", "train": "lora", "precision": "fp16"},
         {"method": "pac-momentum", "gradient_accumulation_steps": 2, "epochs": 5},
-        {"method": "dpc", "epochs": 3, "learning_rate": 1e-6, "head_learning_rate": 1e-5},
+        {"method": "dpc", "mask_share": 0.15, "epochs": 3, "learning_rate": 1e-6, "head_learning_rate": 1e-5},
     ],
     ids=lambda options: options["method"],
 )

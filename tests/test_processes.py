@@ -11,7 +11,7 @@ import sffda
 from sffda.data.captions import read_captions
 from sffda.files import read_csv
 from tests import shapes, tiny
-from tests.helpers import ROOT, column, load, load_whole, run
+from tests.helpers import MASKS, ROOT, column, load, load_whole, run
 
 # Sums in another order round differently, and AdamW would magnify that where a gradient is all but zero.
 TRAINING = {"batch_size": 9, "epochs": 2, "head_epochs": 2, "optimizer": "sgd", "learning_rate": 1e-3}
@@ -74,10 +74,11 @@ def test_every_command_in_two_processes_gives_the_result_of_one(
     backbones, captioner, source, odd, tmp_path, monkeypatch
 ):
     captioned = {"captions": odd.with_suffix(".jsonl"), **TRAINING}
+    rates = {"learning_rate": 1e-4, "head_learning_rate": 1e-4}
     runs = {
         "default": captioned | {"second_model": tiny.write_dinov2(tmp_path / "dino")},
         "accumulated": captioned | {"method": "dssg", "train": "lora", "gradient_accumulation_steps": 2},
-        "dpc": TRAINING | {"method": "dpc", "source_model": source, "learning_rate": 1e-4, "head_learning_rate": 1e-4},
+        "dpc": TRAINING | MASKS | rates | {"method": "dpc", "source_model": source},
     }
     model = backbones["siglip"]
     lines = [["adapt", odd, "--model", model, "--output", tmp_path / name, *flags(each)] for name, each in runs.items()]

@@ -6,7 +6,7 @@ from selenium.webdriver.common.by import By
 
 import sffda
 from tests.browser import chromium
-from tests.helpers import command
+from tests.helpers import GENTLE, MASKS, command
 from tests.shapes import SHAPES
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>$\\bad{$"
@@ -52,7 +52,7 @@ def test_the_page_is_useful_without_labels_and_shows_dpcs_masks(browser, clip, s
     (tmp_path / "flat").mkdir()
     for file in photos.glob("*/*"):
         shutil.copy(file, tmp_path / "flat")
-    options = {"method": "dpc", "source_model": source, "learning_rate": 1e-5, "head_learning_rate": 1e-4}
+    options = {"method": "dpc", "source_model": source, **GENTLE, **MASKS}
     sffda.adapt(tmp_path / "flat", model=clip, output=tmp_path / "out", **options)
     (tmp_path / "flat").rename(tmp_path / "moved")
     headings, text = opened(browser, sffda.report(tmp_path / "out", tmp_path / "moved", output=tmp_path / "page.html"))

@@ -1,55 +1,73 @@
 import pytest
 import torch
 
-from sffda import DSSG, Trainer, TrainingArguments
+from sffda import DSSG, SffdaForImageClassification, Trainer, TrainingArguments
+from sffda.api.source_model import FINE_TUNING
 from sffda.config.dpc import DPC_TRAINING
 from sffda.config.settings import Settings
 from sffda.training.optimization import Optimization
 from sffda.training.schedule import Schedule
+from tests.shapes import SHAPES
 
 
 @pytest.mark.parametrize(
     ("images", "steps", "rate"),
-    [(20, 180, 3e-5), (300, 180, 3e-5), (498, 180, 3e-5), (2817, 704, 1.5e-5), (30_000, 3748, 6.8e-6)],
+    [(20, 180, 7e-5), (300, 180, 7e-5), (498, 180, 7e-5), (2817, 704, 3.5e-5), (30_000, 3748, 1.6e-5)],
 )
 def test_the_short_schedule_follows_the_size_of_the_set(images, steps, rate):
-    args = TrainingArguments(train="full").resolved(images, 31)
+    args = TrainingArguments(train="full").resolved(images, 31, "clip")
     assert (Schedule(images, args.epochs, args).steps, args.learning_rate) == (steps, rate)
 
 
 @pytest.mark.parametrize(("images", "epochs", "rate"), [(40, 6, 1e-4), (498, 6, 1e-4), (2817, 4, 5e-5)])
 def test_the_tail_takes_half_as_many_steps_and_at_most_six_epochs(images, epochs, rate):
-    args = TrainingArguments().resolved(images, 31)
+    args = TrainingArguments().resolved(images, 31, "clip")
     assert (args.epochs, args.learning_rate) == (epochs, rate)
 
 
 @pytest.mark.parametrize(("images", "epochs"), [(40, 10), (498, 6), (2817, 1)])
 def test_dpc_takes_the_epochs_that_reach_its_steps(images, epochs):
-    assert TrainingArguments(**DPC_TRAINING).resolved(images, 31).epochs == epochs
-    assert TrainingArguments(**DPC_TRAINING, epochs=3).resolved(images, 31).epochs == 3
+    assert TrainingArguments(**DPC_TRAINING).resolved(images, 31, "clip").epochs == epochs
+    assert TrainingArguments(**DPC_TRAINING, epochs=3).resolved(images, 31, "clip").epochs == 3
 
 
 @pytest.mark.parametrize(("images", "epochs"), [(498, 120), (2817, 40)])
-def test_the_papers_epochs_get_the_papers_rate(images, epochs):
-    assert TrainingArguments(train="full", epochs=epochs).resolved(images, 31).learning_rate == 3e-6
+def test_more_epochs_lower_the_rate_in_proportion(images, epochs):
+    args = TrainingArguments(train="full", epochs=epochs).resolved(images, 31, "clip")
+    assert args.learning_rate == pytest.approx(7e-6, rel=0.02)
 
 
-@pytest.mark.parametrize(("classes", "epochs", "rate"), [(6, 5, 1.3e-5), (31, 12, 2.7e-5), (1000, 12, 2.7e-5)])
+@pytest.mark.parametrize(
+    ("model_type", "given", "optimizer", "rate"),
+    [("clip", None, "sgd", 7e-5), ("siglip", None, "adamw", 1e-5), ("siglip", "sgd", "sgd", 7e-5)],
+)
+def test_all_of_a_siglip_trains_with_adamw_at_its_own_rate(model_type, given, optimizer, rate):
+    args = TrainingArguments(train="full", optimizer=given).resolved(498, 31, model_type)
+    assert (args.optimizer, args.learning_rate) == (optimizer, rate)
+
+
+@pytest.mark.parametrize("settings", [DPC_TRAINING, FINE_TUNING])
+def test_a_source_model_keeps_the_optimiser_that_its_rate_is_for(settings):
+    assert TrainingArguments(**settings).resolved(498, 31, "siglip").optimizer == "sgd"
+
+
+@pytest.mark.parametrize(("classes", "epochs", "rate"), [(6, 5, 2.9e-5), (31, 12, 6.3e-5), (1000, 12, 6.3e-5)])
 def test_few_classes_get_fewer_and_smaller_steps(classes, epochs, rate):
-    args = TrainingArguments(train="full").resolved(600, classes)
+    args = TrainingArguments(train="full").resolved(600, classes, "clip")
     assert (args.epochs, args.learning_rate) == (epochs, rate)
 
 
 def test_fewer_epochs_or_steps_do_not_raise_the_rate():
     def rate(**arguments):
-        return TrainingArguments(train="full", **arguments).resolved(2817, 31).learning_rate
+        return TrainingArguments(train="full", **arguments).resolved(2817, 31, "clip").learning_rate
 
-    assert (rate(epochs=1), rate(max_steps=5), rate(optimizer="adamw")) == (3e-5, 1.5e-5, 1.5e-6)
+    assert (rate(epochs=1), rate(max_steps=5), rate(optimizer="adamw")) == (7e-5, 3.5e-5, 5e-6)
 
 
 def test_a_papers_config_keeps_the_papers_schedule():
-    args = Settings.gather({"data": "."}, "office-31/dslr-vitb16").training.resolved(498, 31)
+    args = Settings.gather({"data": "."}, "office-31/dslr-vitb16").training.resolved(498, 31, "clip")
     assert (args.epochs, args.learning_rate, args.head_learning_rate) == (120, 3e-6, 3e-3)
+    assert (args.optimizer, args.rate_decay, args.patch_dropout, args.gradient_limit) == ("sgd", "inverse", 0, 0)
 
 
 def test_the_schedule_counts_only_the_images_that_train(new_model, dataset):
@@ -62,9 +80,24 @@ def test_the_schedule_counts_only_the_images_that_train(new_model, dataset):
 def test_rates_decay(new_model, decay, expected):
     method = DSSG()
     method.attach(new_model())
-    optimization = Optimization(method, [], TrainingArguments(head_learning_rate=1, rate_decay=decay).resolved(40, 31))
+    optimization = Optimization(
+        method, [], TrainingArguments(head_learning_rate=1, rate_decay=decay).resolved(40, 31, "clip")
+    )
     rates = []
     for step in (0, 3333, 5000):
         optimization.set_rates(step, 10_000)
         rates.append(optimization.optimizers[0].param_groups[0]["lr"])
     torch.testing.assert_close(rates, expected, atol=1e-4, rtol=0, check_dtype=False)
+
+
+def test_by_default_one_large_gradient_cannot_move_a_clips_patch_embedding_far(clip, dataset):
+    def move(**arguments):
+        model = SffdaForImageClassification.from_backbone(clip, SHAPES)
+        weight = model.vlm.vision_model.embeddings.patch_embedding.weight
+        start = weight.detach().clone()
+        weight.register_hook(lambda gradient: 1e6 * gradient)
+        args = TrainingArguments(train="full", max_steps=1, learning_rate=1e-3, **arguments)
+        Trainer(model, DSSG(), args, train_dataset=dataset).train()
+        return (weight - start).norm() / start.norm().clamp(min=1)
+
+    assert move() < 1e-3 < 0.1 < move(gradient_limit=0)

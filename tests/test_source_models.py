@@ -8,7 +8,7 @@ from sffda import DpcForImageClassification
 from sffda.classifiers import StockClassifier
 from sffda.methods import activation
 from tests import shapes, tiny
-from tests.helpers import GENTLE, column, command, load, pixels, same_weights
+from tests.helpers import GENTLE, MASKS, column, command, load, pixels, same_weights
 from tests.shapes import SHAPES
 
 
@@ -100,7 +100,7 @@ def test_any_architecture_and_size_can_be_a_source_model(clip, photos, tmp_path,
     heat = activation.grad_cam(hidden, logits, logits.argmax(dim=1))
     assert heat.shape[1] == heat.shape[2] and heat.amax(dim=(1, 2)).tolist() == [1, 1]
 
-    options = {"method": "dpc", "source_model": tmp_path / "source", "model": clip, "epochs": 1, **GENTLE}
+    options = {"method": "dpc", "source_model": tmp_path / "source", "model": clip, "epochs": 1, **GENTLE, **MASKS}
     result = sffda.adapt(photos, output=tmp_path / "out", activation_checkpointing=True, max_images=32, **options)
     assert torch.equal(load(tmp_path / "out")(pixels()).logits, result.model(pixels()).logits)
     assert not same_weights(result.model.source, source.classifier)

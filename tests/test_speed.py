@@ -50,7 +50,7 @@ def test_full_training_has_the_losses_and_gradients_of_the_plain_loop(backbone, 
 
 def test_a_step_has_the_update_of_the_plain_optimiser(backbone, new_model, dataset):
     model, rows = new_model(), list(range(32))
-    rates = {"learning_rate": 1e-2, "head_learning_rate": 3e-3}
+    rates = {"learning_rate": 1e-2, "head_learning_rate": 3e-3, "optimizer": "sgd", "gradient_limit": 0}
     args = sffda.TrainingArguments(train="full", augmentation="none", max_steps=1, **rates)
     trainer = sffda.Trainer(model, sffda.DSSG(), args, train_dataset=dataset.select(rows))
     plain = PlainDSSG(transformers.AutoModel.from_pretrained(backbone), model.tokenize_prompts(), pac=False)

@@ -36,6 +36,7 @@ FINE_TUNING = {
     "train": "full",
     "epochs": 40,  # unless `max_steps` ends it sooner
     "head_epochs": 0,
+    "optimizer": "sgd",
     "learning_rate": 1e-3,
     "head_learning_rate": 3e-3,
     "gradient_limit": 3.0,

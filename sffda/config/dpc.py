@@ -24,13 +24,10 @@ DPC_TRAINING = {
 
 
 class DPCConfig(Options):
-    """The paper gives none of these values. φ and ξ are the middles of the ranges that it sweeps."""
+    """The paper gives none of these values. φ is the middle of the range that it sweeps."""
 
     branches: Literal["both", "source", "vision-language"] = "both"
     """The branches of dpc that give pseudo-labels, learn and answer."""
-
-    masked_branches: Literal["both", "source", "vision-language"] = "both"
-    """Those of the branches that learn on masked images. The other learns on whole ones."""
 
     vision_language_weight: NonNegativeFloat = 1.0
     """Weight of the vision-language branch's cross-entropy (μ1)."""
@@ -38,11 +35,14 @@ class DPCConfig(Options):
     diversity_weight: NonNegativeFloat = 3.0
     """Weight of the pull toward classes of equal size (μ2). Give 1 for a long tail, and 0 if classes may be absent."""
 
-    trust_threshold: float = Field(0.8, ge=0, le=1)
-    """The probability of the low-loss component above which a pseudo-label is trusted (φ)."""
+    mask_share: float = Field(0.0, ge=0, lt=1)
+    """The share of each image's patches that is masked (ξ). At 0 there are no masks; the paper's configs have 0.15."""
 
-    mask_share: float = Field(0.15, ge=0, lt=1)
-    """The share of each image's patches that is masked (ξ). At 0 there is no mask prompting."""
+    masked_branches: Literal["both", "source", "vision-language"] = "both"
+    """Those of the branches that learn on masked images. The other learns on whole ones."""
+
+    trust_threshold: float = Field(0.8, ge=0, le=1)
+    """For masks: the probability of the low-loss component above which a pseudo-label is trusted (φ)."""
 
     context_tokens: PositiveInt = 4
     """How many words at the start of the prompts are learned, by dssg-pl and dpc."""
@@ -52,4 +52,6 @@ class DPCConfig(Options):
     def _among_the_branches(cls, masked: str, info: ValidationInfo) -> str:
         if {masked, info.data.get("branches")} == {"source", "vision-language"}:
             raise ValueError("--branches leaves that branch out")
+        if masked != "both" and info.data.get("mask_share") == 0:
+            raise ValueError("there are no masks without --mask-share")
         return masked

@@ -4,25 +4,18 @@ from dataclasses import dataclass
 from math import inf, sqrt
 from typing import Any
 
-_ADAPTING = {
-    "head_epochs": 30,
-    "optimizer": "adamw",
-    "head_learning_rate": 3e-2,
-    "rate_decay": "cosine",
-    "augmentation": "none",
-}
+_COMMON = {"head_learning_rate": 3e-2, "rate_decay": "cosine", "patch_dropout": 0.5}
+_ADAMW = {"optimizer": "adamw", "gradient_limit": 0.0}
+# Unclipped, the gradient of CLIP's patch embedding can grow tenfold in two steps of SGD, and destroy the tower.
+_SGD = {"optimizer": "sgd", "gradient_limit": 0.3}
+_ADAPTING = _COMMON | _ADAMW | {"head_epochs": 30, "augmentation": "none"}
 SCHEDULES: dict[str, dict[str, Any]] = {
     "tail": _ADAPTING | {"patch_dropout": 0.75},
-    "lora": _ADAPTING | {"patch_dropout": 0.5},
-    "full": {
-        "head_epochs": 0,
-        "optimizer": "sgd",
-        "head_learning_rate": 1e-2,
-        "rate_decay": "inverse",
-        "augmentation": "crop",
-        "patch_dropout": 0.0,
-    },
+    "lora": _ADAPTING,
+    "full": _COMMON | _SGD | {"head_epochs": 0, "augmentation": "crop"},
 }
+# By model type. SigLIP's towers hardly move at the rate of SGD that suits CLIP's, and its student then does harm.
+BACKBONE_SCHEDULES = {"siglip": _ADAMW, "siglip2": _ADAMW}
 
 MAX_EPOCHS_BY_STEPS = 10
 REFERENCE_IMAGES = 480
@@ -43,10 +36,7 @@ class ShortSchedule:
         return max(1, round(min(epochs, self.max_epochs) * _for_classes(classes)))
 
     def rate(self, images: int, classes: int, steps: int, optimizer: str) -> float:
-        """The sum of all steps' rates depends on the set alone, so a longer run is gentler.
-
-        With the paper's epochs on Office-31's amazon and dslr, that of `full` is the paper's rate.
-        """
+        """The sum of all steps' rates depends on the set alone, so a longer run is gentler."""
         share = min(1, self.steps * sqrt(_for_images(images)) * _for_classes(classes) / steps)
         return float(f"{share * _for_classes(classes) * self.rates[optimizer]:.2g}")
 
@@ -55,7 +45,7 @@ class ShortSchedule:
 SHORT_SCHEDULES = {
     "tail": ShortSchedule(90, {"adamw": 1e-4, "sgd": 1e-4}, max_epochs=6),
     "lora": ShortSchedule(90, {"adamw": 5e-4, "sgd": 5e-4}, max_epochs=6),
-    "full": ShortSchedule(180, {"adamw": 3e-6, "sgd": 3e-5}),
+    "full": ShortSchedule(180, {"adamw": 1e-5, "sgd": 7e-5}),
 }
 
 

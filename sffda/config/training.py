@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sffda.config.options import LocalPath, Options
-from sffda.config.schedules import MAX_EPOCHS_BY_STEPS, SCHEDULES, SHORT_SCHEDULES
+from sffda.config.schedules import BACKBONE_SCHEDULES, MAX_EPOCHS_BY_STEPS, SCHEDULES, SHORT_SCHEDULES
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Augmentation = Literal["none", "flip", "crop", "resized-crop"]
@@ -46,10 +46,10 @@ class TrainingArguments(Options):
     """Compute each block again in the backward pass: the same result in less memory and more time."""
 
     optimizer: Literal["adamw", "sgd"] | None = None
-    """The optimiser of the towers. Heads always use Nesterov SGD."""
+    """The towers' optimiser: by default AdamW, but SGD for all of a CLIP. Heads always use Nesterov SGD."""
 
     learning_rate: PositiveFloat | None = None
-    """The towers' starting rate. By default it follows the set: up to 1e-4 for tail, 5e-4 for lora, 3e-5 for full."""
+    """The towers' starting rate. By default it follows the set: up to 1e-4 for tail, 5e-4 for lora, 7e-5 for full."""
 
     head_learning_rate: PositiveFloat | None = None
     """The heads' starting rate."""
@@ -60,8 +60,8 @@ class TrainingArguments(Options):
     weight_decay: NonNegativeFloat = 5e-4
     """Weight decay of all trained weights."""
 
-    gradient_limit: PositiveFloat | None = None
-    """Clip the gradient of each of the towers' tensors to this many times its own norm, taken as at least 1."""
+    gradient_limit: NonNegativeFloat | None = None
+    """Clip each tower tensor's gradient to this many times its own norm, taken as at least 1. At 0, do not clip."""
 
     augmentation: Augmentation | None = None
     """The random view of an image in training. With one, the frozen blocks run again at every step."""
@@ -96,11 +96,15 @@ class TrainingArguments(Options):
     seed: int = Field(2020, ge=0, lt=2**32)
     """The seed of every random choice."""
 
-    def resolved(self, images: int, classes: int) -> Self:
-        """These arguments, with the schedule filled in for so many training images and classes."""
-        unset = {name: value for name, value in SCHEDULES[self.train].items() if getattr(self, name) is None}
+    def steps_per_epoch(self, images: int) -> int:
+        return max(1, images // (self.batch_size * self.gradient_accumulation_steps))
+
+    def resolved(self, images: int, classes: int, model_type: str) -> Self:
+        """These arguments, with the schedule filled in for the training images, the classes and the backbone."""
+        defaults = SCHEDULES[self.train] | BACKBONE_SCHEDULES.get(model_type, {})
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         args = self.model_copy(update=unset)
-        steps_per_epoch = max(1, images // (args.batch_size * args.gradient_accumulation_steps))
+        steps_per_epoch = args.steps_per_epoch(images)
         by_steps = args.min_steps and min(ceil(args.min_steps / steps_per_epoch), MAX_EPOCHS_BY_STEPS)
         short = SHORT_SCHEDULES[args.train]
         epochs = args.epochs or by_steps or short.epochs(images, classes)

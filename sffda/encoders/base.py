@@ -83,6 +83,10 @@ class Encoder(ABC):
         return type(self).__name__, self.backbone.config.to_json_string()
 
     @property
+    def model_type(self) -> str:
+        return self.backbone.config.model_type
+
+    @property
     def device(self) -> torch.device:
         return self.backbone.device
 
@@ -113,12 +117,8 @@ class Encoder(ABC):
 
     @property
     def patch_tokens(self) -> range:
-        """The positions of the tokens that `keep_tokens` can leave out. Any before them must stay."""
+        """The positions of the tokens that patch dropout can leave out. Any before them must stay."""
         return range(0)
-
-    def keep_tokens(self, inputs: Inputs, tokens: Tensor) -> Inputs:
-        """The inputs after the frozen blocks, with only the [B, kept] `tokens` of each."""
-        raise NotImplementedError
 
     def prefix(self, inputs: Inputs) -> Inputs:
         """The work on `inputs` that training cannot change. An encoder without a frozen prefix does none."""

@@ -140,6 +140,7 @@ class FastImageEncoder(FastEncoder, ImageEncoder):
         return len(self.blocks) - 1
 
     def keep_tokens(self, inputs: Inputs, tokens: Tensor) -> Activations:
+        """The inputs after the frozen blocks, with only the [B, kept] `tokens` of each."""
         activations = self.advance(inputs, self.split or 0)
         return replace(activations, hidden=activations.hidden.take_along_dim(tokens[:, :, None], dim=1))
 

@@ -59,7 +59,7 @@ def check(
     sampling = sqrt(accuracy * (100 - accuracy) / len(some) * (1 - len(some) / len(target)))
     faults += ["zero-shot"] if paper and not options.open_set and abs(accuracy - paper) > 1 + 2 * sampling else []
 
-    args = settings.training.resolved(len(target), len(classes.names))
+    args = settings.training.resolved(len(target), len(classes.names), model.vision.model_type)
     model = model.on_device(hardware, args)
     texts = [text for text in target.captions if text]
     seconds = estimate(model, image_stream(model.vision, target.dataset), texts, args).seconds

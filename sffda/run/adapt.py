@@ -86,8 +86,9 @@ def _adapt(settings: Settings, target: Target, hardware: Hardware, resume_state:
     task = Task.of(settings, target)
     _announce(settings, target, task)
     count = min(len(target), options.max_images or len(target))
-    training = settings.training.resolved(count, len(task.names)) if task.trains else None
-    model = task.load_model(options, hardware.device).on_device(hardware, training)
+    model = task.load_model(options, hardware.device)
+    training = settings.training.resolved(count, len(task.names), model.vision.model_type) if task.trains else None
+    model = model.on_device(hardware, training)
     second = second_encoder(settings, hardware)
     limit = options.max_images or images_in_budget(model, second)
     sample = sorted({*target.sample(limit, settings.training.seed), *task.labels})

@@ -27,7 +27,7 @@ class Schedule:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.images // (self.batch_size * self.batches_per_step)
+        return self.args.steps_per_epoch(self.images)
 
     @property
     def steps(self) -> int:

@@ -71,7 +71,8 @@ class Trainer:
         captions = train_dataset["caption"][:] if "caption" in train_dataset.column_names else []
         captioned = [row for row, caption in enumerate(captions) if caption and caption.strip()]
         self.rows = captioned if method.needs_captions else list(range(len(train_dataset)))
-        self.args = (args or TrainingArguments()).resolved(len(self.rows), len(model.class_names))
+        args = args or TrainingArguments()
+        self.args = args.resolved(len(self.rows), len(model.class_names), model.vision.model_type)
         self.original = model
         self.model = model.on_device(choose_hardware(self.args.precision, self.args.device), self.args)
         self.method = method

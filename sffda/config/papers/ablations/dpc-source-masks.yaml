@@ -1,3 +1,4 @@
 # DPC's Table 5, "SPB + DMP".
 method: dpc
 branches: source
+mask_share: 0.15

@@ -10,4 +10,5 @@ loss_form: code
 rate_decay: inverse
 augmentation: crop
 patch_dropout: 0
+gradient_limit: 0
 resize: stretch
