@@ -9,12 +9,12 @@ import transformers
 from safetensors.torch import load_file
 
 import sffda
-from tests.helpers import GENTLE, load, pixels, run, same_weights
+from tests.helpers import GENTLE, MASKS, load, pixels, run, same_weights
 
 
 @pytest.mark.parametrize("method", ["auto", "dpc"])
 def test_without_captions_it_has_no_text_tower_and_little_code(backbone, source, photos, tmp_path, method):
-    options = {"method": "dpc", "source_model": source, **GENTLE} if method == "dpc" else {}
+    options = {"method": "dpc", "source_model": source, **GENTLE, **MASKS} if method == "dpc" else {}
     sffda.adapt(photos, model=backbone, output=tmp_path, **options)
     assert not [name for name in load_file(tmp_path / "model.safetensors") if "text" in name]
     code = "".join(file.read_text("utf-8") for file in tmp_path.glob("*.py"))

@@ -132,7 +132,8 @@ def test_context_fill_and_source_learn_and_the_backbone_does_not(joined, dataset
 def test_a_step_moves_no_tensor_of_the_source_model_far_for_its_size(joined, dataset):
     def largest_move(limit):
         model, start = joined(), dict(joined().source.base_model.named_parameters())
-        trainer(model, dataset, DPC(), max_steps=1, learning_rate=1e-2, weight_decay=0, gradient_limit=limit).train()
+        arguments = {"max_steps": 1, "learning_rate": 1e-2, "weight_decay": 0, "gradient_limit": limit}
+        trainer(model, dataset, DPC(**MASKS), **arguments).train()
         moved = model.source.base_model.named_parameters()
         return max(((each - start[name]).norm() / start[name].norm().clamp(min=1)).item() for name, each in moved)
 
@@ -164,19 +165,8 @@ def test_a_step_makes_one_clean_pass_and_one_masked(joined, dataset, options, ex
 
 
 def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp_path):
-    line = (
-        photos,
-        "--source-model",
-        source,
-        "--model",
-        clip,
-        "--output",
-        tmp_path,
-        "--head-learning-rate",
-        1e-4,
-        "--learning-rate",
-        1e-5,
-    )
+    rates = "--head-learning-rate", 1e-4, "--learning-rate", 1e-5
+    line = photos, "--source-model", source, "--model", clip, "--output", tmp_path, "--mask-share", 0.15, *rates
     printed = run("-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes/dpc.py", *line).stdout
     assert all(
         head in printed for head in ("zero-shot", "source-model", "source-branch", "vision-language", "image-only")
@@ -203,6 +193,8 @@ def test_the_recipe_saves_a_model_that_runs_without_us(clip, source, photos, tmp
         ({"method": "dssg"}, "go together"),
         ({"branches": "source", "masked_branches": "vision-language"}, "--branches leaves that branch out"),
         ({"masked_branches": "source"}, "no masks without --mask-share"),
+        ({"trust_threshold": 0.9}, "no masks without --mask-share"),
+        ({"patch_dropout": 0.5}, "dpc takes no --patch-dropout"),
         ({"contrastive_weight": 1}, "dpc takes no --contrastive-weight"),
     ],
 )

@@ -12,7 +12,7 @@ from sffda.methods.dssg.objective import DSSG
 from sffda.training import trainer
 from sffda.training.optimization import Optimization
 from tests import killing
-from tests.helpers import column, load_whole, same_weights
+from tests.helpers import MASKS, column, load_whole, same_weights
 
 RESULTS = ("model.safetensors", "predictions.csv", "captions.jsonl", "README.md", "config.json")
 
@@ -110,7 +110,7 @@ def steps(monkeypatch):
         {"method": "dssg-pl", "train": "full", "epochs": 3, "evaluate_every": 1},
         {"method": "pac-residual-cross", "train": "lora", "precision": "fp16"},
         {"method": "pac-momentum", "gradient_accumulation_steps": 2, "epochs": 5},
-        {"method": "dpc", "mask_share": 0.15, "epochs": 3, "learning_rate": 1e-6, "head_learning_rate": 1e-5},
+        MASKS | {"method": "dpc", "epochs": 3, "learning_rate": 1e-6, "head_learning_rate": 1e-5},
     ],
     ids=lambda options: options["method"],
 )

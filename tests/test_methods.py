@@ -12,7 +12,7 @@ import sffda
 from sffda import DSSG, Trainer, TrainingArguments
 from sffda.config.methods import METHODS
 from tests import tiny
-from tests.helpers import column, command, load, pixels, run, same_weights
+from tests.helpers import MASKS, column, command, load, pixels, run, same_weights
 from tests.shapes import SHAPES
 from tests.test_training import first_batch, reached, trainer
 
@@ -24,7 +24,7 @@ def test_each_method_trains_reloads_and_differs_from_every_other(clip, source, p
     logits = {"zero-shot": sffda.SffdaForImageClassification.from_backbone(clip, SHAPES)(pixels()).logits}
     for name in METHODS:
         own = (
-            {"source_model": source, "classes": SHAPES, "learning_rate": 1e-5, "head_learning_rate": 1e-4}
+            {"source_model": source, "classes": SHAPES, "learning_rate": 1e-5, "head_learning_rate": 1e-4, **MASKS}
             if name == "dpc"
             else {}
         )

@@ -13,7 +13,7 @@ from sffda.run import dispatch
 from sffda.solvers import open_set
 from sffda.solvers.open_set import two_means
 from tests import shapes
-from tests.helpers import GENTLE, column, command
+from tests.helpers import GENTLE, MASKS, column, command
 from tests.shapes import SHAPES
 from tests.test_solver import problem_of
 
@@ -86,7 +86,7 @@ def test_unknown_images_are_kept_out_of_training_and_answered_so(clip, source, m
     # So small a backbone is sure of a class for any image, so the search is told which are the blanks.
     monkeypatch.setattr(dispatch, "find_unknown", lambda *_: torch.arange(100) < 24)
     options = {"model": clip, "classes": SHAPES, "method": method, "captions": mixed.with_suffix(".json")}
-    options |= {"source_model": source, **GENTLE} if method == "dpc" else {}
+    options |= {"source_model": source, **GENTLE, **MASKS} if method == "dpc" else {}
     result = sffda.adapt(mixed, unknown=True, output=tmp_path / "out", **options)
     rejected = [
         [row["file_name"] for row in rows if row["label"] == "unknown"]

@@ -31,19 +31,23 @@ def test_dpc_takes_the_epochs_that_reach_its_steps(images, epochs):
     assert TrainingArguments(**DPC_TRAINING, epochs=3).resolved(images, 31, "clip").epochs == 3
 
 
-@pytest.mark.parametrize(("images", "epochs"), [(498, 120), (2817, 40)])
-def test_more_epochs_lower_the_rate_in_proportion(images, epochs):
-    args = TrainingArguments(train="full", epochs=epochs).resolved(images, 31, "clip")
-    assert args.learning_rate == pytest.approx(7e-6, rel=0.02)
+@pytest.mark.parametrize(("images", "epochs", "rate"), [(498, 120, 7.1e-6), (2817, 40, 7e-6)])
+def test_more_epochs_lower_the_rate_in_proportion(images, epochs, rate):
+    assert TrainingArguments(train="full", epochs=epochs).resolved(images, 31, "clip").learning_rate == rate
 
 
 @pytest.mark.parametrize(
-    ("model_type", "given", "optimizer", "rate"),
-    [("clip", None, "sgd", 7e-5), ("siglip", None, "adamw", 1e-5), ("siglip", "sgd", "sgd", 7e-5)],
+    ("model_type", "given", "expected"),
+    [
+        ("clip", None, ("sgd", 7e-5, 0.3)),
+        ("clip", "adamw", ("adamw", 1e-5, 0)),
+        ("siglip", None, ("adamw", 1e-5, 0)),
+        ("siglip", "sgd", ("sgd", 7e-5, 0.3)),
+    ],
 )
-def test_all_of_a_siglip_trains_with_adamw_at_its_own_rate(model_type, given, optimizer, rate):
+def test_the_backbone_picks_the_optimiser_and_that_its_rate_and_clipping(model_type, given, expected):
     args = TrainingArguments(train="full", optimizer=given).resolved(498, 31, model_type)
-    assert (args.optimizer, args.learning_rate) == (optimizer, rate)
+    assert (args.optimizer, args.learning_rate, args.gradient_limit) == expected
 
 
 @pytest.mark.parametrize("settings", [DPC_TRAINING, FINE_TUNING])

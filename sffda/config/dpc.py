@@ -52,6 +52,11 @@ class DPCConfig(Options):
     def _among_the_branches(cls, masked: str, info: ValidationInfo) -> str:
         if {masked, info.data.get("branches")} == {"source", "vision-language"}:
             raise ValueError("--branches leaves that branch out")
-        if masked != "both" and info.data.get("mask_share") == 0:
-            raise ValueError("there are no masks without --mask-share")
         return masked
+
+    @field_validator("masked_branches", "trust_threshold")
+    @classmethod
+    def _only_with_masks(cls, value: str | float, info: ValidationInfo) -> str | float:
+        if value != cls.model_fields[str(info.field_name)].default and info.data.get("mask_share") == 0:
+            raise ValueError("there are no masks without --mask-share")
+        return value

@@ -5,17 +5,16 @@ from math import inf, sqrt
 from typing import Any
 
 _COMMON = {"head_learning_rate": 3e-2, "rate_decay": "cosine", "patch_dropout": 0.5}
-_ADAMW = {"optimizer": "adamw", "gradient_limit": 0.0}
-# Unclipped, the gradient of CLIP's patch embedding can grow tenfold in two steps of SGD, and destroy the tower.
-_SGD = {"optimizer": "sgd", "gradient_limit": 0.3}
-_ADAPTING = _COMMON | _ADAMW | {"head_epochs": 30, "augmentation": "none"}
+_ADAPTING = _COMMON | {"optimizer": "adamw", "head_epochs": 30, "augmentation": "none"}
 SCHEDULES: dict[str, dict[str, Any]] = {
     "tail": _ADAPTING | {"patch_dropout": 0.75},
     "lora": _ADAPTING,
-    "full": _COMMON | _SGD | {"head_epochs": 0, "augmentation": "crop"},
+    "full": _COMMON | {"optimizer": "sgd", "head_epochs": 0, "augmentation": "crop"},
 }
 # By model type. SigLIP's towers hardly move at the rate of SGD that suits CLIP's, and its student then does harm.
-BACKBONE_SCHEDULES = {"siglip": _ADAMW, "siglip2": _ADAMW}
+BACKBONE_OPTIMIZERS = {"siglip": "adamw", "siglip2": "adamw"}
+# Unclipped, the gradient of CLIP's patch embedding can grow tenfold in two steps of SGD, and destroy the tower.
+GRADIENT_LIMITS = {"sgd": 0.3, "adamw": 0.0}
 
 MAX_EPOCHS_BY_STEPS = 10
 REFERENCE_IMAGES = 480

@@ -188,6 +188,8 @@ class Settings:
                 raise UserError(f"The method {run_options.method} takes no {flag(name)}. Leave it out.")
         method = taken.options(**{name: values[name] for name in values.keys() & fields})
         _check(run_options)
+        if run_options.method == "dpc" and training.get("patch_dropout"):
+            raise UserError("The method dpc takes no --patch-dropout, as it trains none of the backbone. Leave it out.")
         chosen = method.model_dump(mode="json", exclude=set(taken.preset))
         return cls(run_options, TrainingArguments(**taken.training | training), chosen, entry)
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sffda.config.options import LocalPath, Options
-from sffda.config.schedules import BACKBONE_SCHEDULES, MAX_EPOCHS_BY_STEPS, SCHEDULES, SHORT_SCHEDULES
+from sffda.config.schedules import BACKBONE_OPTIMIZERS, GRADIENT_LIMITS, MAX_EPOCHS_BY_STEPS, SCHEDULES, SHORT_SCHEDULES
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Augmentation = Literal["none", "flip", "crop", "resized-crop"]
@@ -101,12 +101,14 @@ class TrainingArguments(Options):
 
     def resolved(self, images: int, classes: int, model_type: str) -> Self:
         """These arguments, with the schedule filled in for the training images, the classes and the backbone."""
-        defaults = SCHEDULES[self.train] | BACKBONE_SCHEDULES.get(model_type, {})
+        schedule = SCHEDULES[self.train]
+        optimizer = self.optimizer or BACKBONE_OPTIMIZERS.get(model_type, schedule["optimizer"])
+        defaults = schedule | {"optimizer": optimizer, "gradient_limit": GRADIENT_LIMITS[optimizer]}
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         args = self.model_copy(update=unset)
         steps_per_epoch = args.steps_per_epoch(images)
         by_steps = args.min_steps and min(ceil(args.min_steps / steps_per_epoch), MAX_EPOCHS_BY_STEPS)
         short = SHORT_SCHEDULES[args.train]
         epochs = args.epochs or by_steps or short.epochs(images, classes)
-        rate = args.learning_rate or short.rate(images, classes, epochs * steps_per_epoch, str(args.optimizer))
+        rate = args.learning_rate or short.rate(images, classes, epochs * steps_per_epoch, optimizer)
         return args.model_copy(update={"epochs": epochs, "learning_rate": rate})
