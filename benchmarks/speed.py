@@ -113,8 +113,8 @@ def train():
 
 
 def predict():
-    many = 80 if ON_GPU else 1
-    for count, size in ((250 * many, (512, 384)), (32 * many, (4000, 3000))):
+    small, large = (20_000, 1_000) if ON_GPU else (250, 32)
+    for count, size in ((small, (512, 384)), (large, (4000, 3000))):
         folder = images(count, size)
         ours = command("predict", adapted(), folder)
         theirs = job("baseline_predict", "loop", backbone("siglip"), folder, PRECISION, own_clock=False)

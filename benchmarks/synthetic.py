@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import transformers
@@ -54,13 +55,18 @@ def write_backbone(folder, family, tiny=False):
 def write_images(folder, count, size=(512, 384)):
     """JPEGs of blurred ellipses under grain, which compress about as photographs do, and a file of captions."""
     folder.mkdir()
-    rng, grain = random.Random(0), Image.effect_noise(size, 40).convert("RGB")
-    for index in range(count):
+    grain = Image.effect_noise(size, 40).convert("RGB")
+
+    def write(index):
+        rng = random.Random(index)
         image = Image.new("RGB", (256, 192), tuple(rng.choices(range(256), k=3)))
         for _ in range(12):
             x, y = rng.randrange(256), rng.randrange(192)
             ImageDraw.Draw(image).ellipse((x - 40, y - 30, x + 40, y + 30), tuple(rng.choices(range(256), k=3)))
         Image.blend(image.filter(ImageFilter.BLUR).resize(size), grain, 0.1).save(folder / f"{index}.jpg", quality=90)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(count)))
     texts = {f"{index}.jpg": text for index, text in enumerate(captions(count))}
     folder.with_suffix(".json").write_text(json.dumps(texts))
     return folder
