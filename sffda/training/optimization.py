@@ -97,9 +97,11 @@ class Optimization:
 @torch.no_grad()
 def _clip(weights: list[nn.Parameter], limit: float) -> None:
     """Tensor by tensor: one fragile layer, as DINOv2's first is, must not slow the others."""
-    for weight in weights:
-        if weight.grad is not None:
-            weight.grad *= (limit * weight.norm().clamp(min=1) / weight.grad.norm()).clamp(max=1)
+    reached: list[Tensor] = [weight for weight in weights if weight.grad is not None]
+    gradients: list[Any] = [weight.grad for weight in reached]
+    if reached:
+        sizes, lengths = (torch.stack(torch._foreach_norm(tensors)) for tensors in (reached, gradients))
+        torch._foreach_mul_(gradients, (limit * sizes.clamp(min=1) / lengths).clamp(max=1).unbind())
 
 
 def _saved_state(path: Path) -> dict[str, Any] | None:
