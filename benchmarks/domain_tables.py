@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import mean
-from typing import TypeVar
 
 from benchmarks.answers import Answer, Run
 from benchmarks.left_out import SEARCHED, Constants
@@ -10,8 +9,6 @@ from benchmarks.printing import header, mean_and_worst, row, share
 from benchmarks.trials import KINDS, LARGE_CHANGE, SMALL, WHOLE
 
 HIGH_SCORE = 0.9
-
-AnyAnswer = TypeVar("AnyAnswer", bound=Answer)
 
 
 def print_accuracy(methods: Mapping[str, Sequence[Answer]]) -> None:
@@ -77,7 +74,7 @@ def print_constants(choices: Mapping[str, Constants]) -> None:
         row(domain, *weights, calibration.weights, *map(str, others))
 
 
-def _of_kind(answers: Sequence[AnyAnswer], kind: str) -> list[AnyAnswer]:
+def _of_kind[AnyAnswer: Answer](answers: Sequence[AnyAnswer], kind: str) -> list[AnyAnswer]:
     return [answer for answer in answers if answer.trial.kind == kind]
 
 

@@ -5,15 +5,13 @@ import gc
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import Tensor
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(days=7)  # for another process, which may be solving, saving or pushing
 
@@ -52,12 +50,12 @@ def count() -> int:
     return state().num_processes
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share[T](items: Sequence[T]) -> Sequence[T]:
     """This process's part of `items`. The parts, in the order of the processes, make up the whole."""
     return items[_span(len(items), state().process_index)]
 
 
-def gathered(part: T) -> list[T]:
+def gathered[T](part: T) -> list[T]:
     """Each process's `part`, in their order."""
     parts = [part] * count()
     if count() > 1:
@@ -65,12 +63,12 @@ def gathered(part: T) -> list[T]:
     return parts
 
 
-def merged(part: dict[Any, T]) -> dict[Any, T]:
+def merged[T](part: dict[Any, T]) -> dict[Any, T]:
     """The union of all processes' dictionaries."""
     return {key: value for each in gathered(part) for key, value in each.items()}
 
 
-def run_on_main_process(function: Callable[..., T], *arguments: Any) -> T:
+def run_on_main_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """The main process's result or exception, for all. Machines that round differently must not decide differently."""
     if count() == 1:
         return function(*arguments)

@@ -151,7 +151,8 @@ def test_a_small_set_is_decoded_once_and_trains_as_a_large_one_does(clip, datase
 
 def test_the_number_of_workers(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(workers, "_start_method", lambda: "fork")
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "forkserver")  # as after a progress bar
     assert [workers.worker_count(tasks, needed=True) for tasks in (1, 8, 1000)] == [0, 4, 15]
     assert workers.worker_count(1000, needed=False) == 0
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")

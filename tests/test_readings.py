@@ -59,10 +59,11 @@ def test_a_number_that_is_part_of_a_name_stays(names):
         ("c.csv", "Animal\ncat\ndog", "is 'Animal' a heading"),
         ("c.txt", "n01440764\nn01443537", "ids, not words"),
         ("c.yaml", "train: a\nnc: 3", "without `names`"),
-        ("c.json", "[" * 2000 + "]" * 2000, r"c\.json, line 1: .*nested too deeply"),
+        ("c.json", "[" * 2000 + "]" * 2000, r"c\.json is not a set of classes"),
+        ("c.json", "[" * 400_000 + "]" * 400_000, r"c\.json, line 1: .*nested too deeply"),
         ("c.json", '{"cat": ' + "1" * 5000 + "}", r"c\.json, line 1: .*too many digits"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_class_file_with_two_readings_or_none_is_refused(tmp_path, name, text, message):
     with pytest.raises(UserError, match=message):

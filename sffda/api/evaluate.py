@@ -28,7 +28,7 @@ from sffda.run.saved import read_predictions
 
 log = logging.getLogger(__name__)
 
-Answers = dict[int, str]  # from a row of the target to a class name
+type Answers = dict[int, str]  # from a row of the target to a class name
 
 
 @dataclass(frozen=True)

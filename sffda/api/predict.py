@@ -22,8 +22,8 @@ from sffda.hub.loading import kind_of, load_adapted, load_backbone, load_classif
 
 log = logging.getLogger(__name__)
 
-Model = str | Path | Classifier
-Templates = str | Sequence[str] | None
+type Model = str | Path | Classifier
+type Templates = str | Sequence[str] | None
 
 
 def predict(

@@ -1,7 +1,5 @@
 """The classifiers as sffda holds them: what a checkpoint ships, with what adapting and publishing it need."""
 
-from typing import TypeAlias
-
 from transformers import AutoConfig, AutoModelForImageClassification
 
 from sffda.classifiers.adaptable import SffdaForImageClassification
@@ -12,7 +10,7 @@ from sffda.models.configuration_sffda import OTHER_BACKBONES, SffdaConfig
 
 __all__ = ["Classifier", "DpcForImageClassification", "SffdaConfig", "SffdaForImageClassification", "StockClassifier"]
 
-Classifier: TypeAlias = SffdaForImageClassification | StockClassifier
+type Classifier = SffdaForImageClassification | StockClassifier
 
 OTHER_BACKBONES["resnet-clip"] = resnet_clip_of_format_1
 for _model in (SffdaForImageClassification, DpcForImageClassification):

@@ -1,5 +1,6 @@
 """Process-wide settings. They belong to the command; `import sffda` changes none of them."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -23,6 +24,7 @@ def prepare_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results hold file names, which a legacy code page may lack.
         sys.stdout.reconfigure(encoding="utf-8")
 
+    atexit.register(_silence_teardown)  # before the libraries' own handlers, so that it runs after them
     gc.disable()  # The imports make a million lasting objects, which the collector would walk again and again.
     import datasets
     import huggingface_hub.utils
@@ -44,6 +46,11 @@ def prepare_process() -> None:
     transformers.logging.disable_progress_bar()
     if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
         huggingface_hub.utils.enable_progress_bars()  # Downloads are slow enough to deserve theirs.
+
+
+def _silence_teardown() -> None:
+    """Triton would report the frozen objects as leaks, and collecting them would add a second to each command."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def is_main() -> bool:

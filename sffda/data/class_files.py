@@ -16,7 +16,7 @@ _HEADINGS = re.compile("class(es|names?|labels?|list)?|categor(y|ies)(names?)?|l
 _HEADINGS_OR_CLASSES = re.compile(r"\w*(label|name|type)|species|breeds?|kinds?|tags?")
 _TITLE = re.compile(r"# .*|.*:|.*\bclasses\b.*", re.IGNORECASE)
 
-Rows = dict[int, list[str]]  # from line number to cells
+type Rows = dict[int, list[str]]  # from line number to cells
 
 
 def read_class_file(path: Path, limit: int) -> Any:

@@ -19,7 +19,7 @@ _SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".yaml", ".yml")
 _NUMBERED = re.compile(r"(?P<id>n\d{8}|\d{1,9})(?:(?P<mark> ?[:)] ?|\. |\.(?!\d))|[ _-]+)(?P<name>\S.*)")
 _ID = re.compile(r"[a-z]{1,2}\d{5,}|(class|label|category|id) ?\d+")
 
-ClassSpec = str | Path | Sequence[str] | Mapping[str, str | Sequence[str]]
+type ClassSpec = str | Path | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)

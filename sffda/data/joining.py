@@ -12,7 +12,7 @@ from sffda.errors import UserError, examples
 
 log = logging.getLogger(__name__)
 
-Parts = tuple[str, ...]
+type Parts = tuple[str, ...]
 EXACT = float("inf")
 SPLIT_SUFFIX = re.compile(r"[ _.-](train|test|val)$", re.IGNORECASE)  # as in `clipart_train`
 

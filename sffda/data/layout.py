@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from sffda.errors import examples
 
-Folders = tuple[str, ...]
+type Folders = tuple[str, ...]
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 _CONTAINERS = {"images", "imgs", "img", "jpegimages", "unlabeled", "unlabelled"}

@@ -11,7 +11,7 @@ from sffda.data.images import EXTENSIONS
 from sffda.errors import UserError, examples
 from sffda.files import field_name, read_json_lines, read_table, read_text
 
-Columns = dict[str, list[Any]]  # by `field_name`, with the images' names under "file_name"
+type Columns = dict[str, list[Any]]  # by `field_name`, with the images' names under "file_name"
 
 _LINE = re.compile(rf'"?(.*(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
 _FILE_HEADINGS = ("filename", "filepath", "file", "imagepath", "path", "imagename", "image", "img", "imageid", "id")

@@ -18,7 +18,7 @@ from sffda.data.storage import StoredImage, UnreadableImage, content, content_ke
 from sffda.data.target import KEY, stored_images
 from sffda.data.workers import fits_shared_memory, in_workers, worker_count
 
-Rows = Sequence[int]
+type Rows = Sequence[int]
 
 
 @dataclass(frozen=True)

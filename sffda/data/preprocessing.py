@@ -11,14 +11,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
-
-# At the top level of transformers 5.17, this name demands torchvision, which it does not need.
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers import AutoImageProcessor
 
 from sffda.hardware import to_device
 
-Sample = dict[str, np.ndarray]  # what a worker makes of one image
-Pixels = Tensor | dict[str, Tensor]  # a batch's pixel values or, for a model that takes more than those, all its inputs
+type Sample = dict[str, np.ndarray]  # what a worker makes of one image
+type Pixels = Tensor | dict[str, Tensor]  # a batch's pixel values or, for a model that takes more, all its inputs
 
 BYTES = "bytes"  # A sample under this name is [height, width, 4] uint8: red, green, blue and Pillow's padding.
 

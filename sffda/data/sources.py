@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import Any
 
 import datasets
 from PIL import Image
@@ -32,8 +32,8 @@ from sffda.data.target import FEATURES, Target, as_clues, concatenate, file_data
 from sffda.errors import UserError, examples
 from sffda.files import SURROGATE, field_name
 
-Source: TypeAlias = str | Path | Image.Image | datasets.Dataset
-Data: TypeAlias = Source | Sequence[Source]
+type Source = str | Path | Image.Image | datasets.Dataset
+type Data = Source | Sequence[Source]
 
 _METADATA = ("metadata.csv", "metadata.jsonl")  # as in the image folders of `datasets`
 _FOR_ANY_DATA = {"root", "captions", "filter", "first_label", "streaming"}

@@ -18,7 +18,7 @@ from sffda.errors import UserError, first_line
 MAX_BYTES = 1_000_000_000
 HUB = "hf://"  # how the address of a file on the Hub starts
 
-StoredImage = dict[str, Any]  # An undecoded cell of a `datasets.Image` column: "path" and "bytes".
+type StoredImage = dict[str, Any]  # An undecoded cell of a `datasets.Image` column: "path" and "bytes".
 
 # Each has the image's own name first, and its file last. That of a zip is how `datasets` names such an image.
 _IN_ZIP = re.compile(r"zip://(.*?)::(.*)", re.DOTALL)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import datasets
 import pyarrow.parquet
@@ -21,8 +21,6 @@ from sffda.data.prompts import spoken
 from sffda.data.storage import own_name
 from sffda.data.target import FEATURES, Target, as_clues, with_text_column
 from sffda.errors import UserError, examples, first_line, suggestion
-
-T = TypeVar("T")
 
 SPLIT = "target"  # the one that `sffda dataset` writes
 
@@ -62,7 +60,7 @@ def explained(source: str | Path) -> Iterator[None]:
         raise UserError(message) from error
 
 
-def _chosen_split(splits: Mapping[str, T], source: str | Path, options: DataOptions) -> T:
+def _chosen_split[T](splits: Mapping[str, T], source: str | Path, options: DataOptions) -> T:
     split = options.split or SPLIT
     if split == SPLIT and len(splits) == 1:
         return next(iter(splits.values()))

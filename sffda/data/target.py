@@ -25,7 +25,7 @@ FEATURES = datasets.Features(
 )
 
 
-Clues = tuple[str | int, ...]
+type Clues = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from sffda.errors import UserError
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 MAX_WORKERS = 24
 TASKS_A_WORKER = 2  # in flight
@@ -46,7 +43,9 @@ def fits_shared_memory(workers: int, result_bytes: int) -> bool:
     return True
 
 
-def in_workers(function: Callable[[T], U], tasks: Iterable[T], workers: int, pin_memory: bool = False) -> Iterator[U]:
+def in_workers[T, U](
+    function: Callable[[T], U], tasks: Iterable[T], workers: int, pin_memory: bool = False
+) -> Iterator[U]:
     """`map`, with the results made ahead by `workers` processes. Tensors in them come through shared memory."""
     if not workers:
         yield from map(function, tasks)
@@ -69,8 +68,9 @@ def in_workers(function: Callable[[T], U], tasks: Iterable[T], workers: int, pin
 
 
 def _start_method() -> str:
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    return chosen or ("fork" if sys.platform == "linux" else "spawn")
+    """Linux's default, a fork server, imports torch anew. Any progress bar selects it, so it is nobody's choice."""
+    wants_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not wants_spawn else "spawn"
 
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -94,5 +94,5 @@ class _Tasks(Dataset[Any]):
             return error
 
 
-def _unchanged(result: T) -> T:
+def _unchanged[T](result: T) -> T:
     return result

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ class Activations:
 
 
 # Pixel values or token ids, a processor's several tensors, or what a frozen prefix made of either.
-Inputs: TypeAlias = Tensor | dict[str, Tensor] | Activations
+type Inputs = Tensor | dict[str, Tensor] | Activations
 
 
 class Encoder(ABC):

@@ -42,7 +42,7 @@ _VISION_NAMES = {
     "ln_post": "post_layernorm",
 }
 
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
 
 def find_file(source: str | Path, name: str, hub_options: dict[str, Any]) -> Path | None:

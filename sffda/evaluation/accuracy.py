@@ -20,7 +20,7 @@ class Accuracy(evaluate.Metric):
         truth = np.array(references)
         sizes = np.bincount(truth)
         right = np.bincount(truth, weights=answers == truth)
-        given = np.bincount(answers, minlength=len(sizes))
+        given = np.bincount(answers, minlength=len(sizes)).tolist()
         present = sizes.nonzero()[0].tolist()
         recalls = {index: right[index] / sizes[index] for index in present}
         return {

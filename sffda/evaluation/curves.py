@@ -7,7 +7,7 @@ from typing import Any
 
 from sffda.evaluation.metrics import percent
 
-Labels = Sequence[int | None]
+type Labels = Sequence[int | None]
 
 
 def of_training(observed: Sequence[Mapping[str, Any]], labels: Labels) -> dict[str, list[float]]:

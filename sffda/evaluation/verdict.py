@@ -12,7 +12,7 @@ from sffda.solvers.graph_mixture import standardize
 from sffda.solvers.neighbours import KnnGraph, group_means
 from sffda.solvers.problem import Problem, Solution
 
-Verdict = Literal["helped", "hurt", "unclear", "unchanged"]
+type Verdict = Literal["helped", "hurt", "unclear", "unchanged"]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sffda.features.extraction import image_stream
 from sffda.models import image_processing
 
 BATCH_SIZE = 8
-Pixels = dict[str, Tensor]  # a processor's output
+type Pixels = dict[str, Tensor]  # a processor's output
 
 _PIXELS = """from transformers import AutoImageProcessor
 

@@ -23,7 +23,7 @@ from sffda.solvers.distillation import Teacher
 
 log = logging.getLogger(__name__)
 
-Answers = dict[str, tuple[int, float]]  # a class and its score, by the hash of an image
+type Answers = dict[str, tuple[int, float]]  # a class and its score, by the hash of an image
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sffda.fast.kernels import attention, compute_dtype, feed_forward, linear
 from sffda.hardware import to_device
 
-Affine = tuple[Tensor, Tensor]  # a weight and a bias
+type Affine = tuple[Tensor, Tensor]  # a weight and a bias
 
 
 class Grid:

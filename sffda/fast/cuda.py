@@ -2,20 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Generic, TypeVar
 
 import torch
-
-T = TypeVar("T")
-U = TypeVar("U")
-Tensors = TypeVar("Tensors", bound=tuple[torch.Tensor | None, ...])
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class Graph(Generic[T]):
+class Graph[T]:
     """The kernels that a function launches, recorded and not run. Each replay fills the tensors that it returned."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -28,12 +23,14 @@ class Graph(Generic[T]):
         return self.result
 
 
-def on_side_stream(function: Callable[[], T]) -> T:
+def on_side_stream[T](function: Callable[[], T]) -> T:
     """What will be captured must first have run off the default stream."""
     return _on_stream(_stream("warm-up", torch.cuda.current_device()), function, lambda: None)[0]
 
 
-def overlapped(first: Callable[[], Tensors], second: Callable[[], U], enabled: bool) -> tuple[Tensors, U]:
+def overlapped[Tensors: tuple[torch.Tensor | None, ...], U](
+    first: Callable[[], Tensors], second: Callable[[], U], enabled: bool
+) -> tuple[Tensors, U]:
     """Both results. If `enabled`, the first is computed on a stream of its own, in the gaps that the second leaves."""
     if not enabled:
         return first(), second()
@@ -53,7 +50,7 @@ def room_for(size: int, device: torch.device) -> torch.device:
     return device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
 
 
-def _on_stream(stream: torch.cuda.Stream, first: Callable[[], T], meanwhile: Callable[[], U]) -> tuple[T, U]:
+def _on_stream[T, U](stream: torch.cuda.Stream, first: Callable[[], T], meanwhile: Callable[[], U]) -> tuple[T, U]:
     current = torch.cuda.current_stream()
     stream.wait_stream(current)
     with torch.cuda.stream(stream):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import datasets
 import torch
@@ -19,10 +19,8 @@ from sffda.features.encoding import Embedder, KeyedInputs, PrefixCache
 from sffda.hardware import to_device
 from sffda.progress import progress_bar
 
-T = TypeVar("T")
 
-
-def slices(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def slices[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

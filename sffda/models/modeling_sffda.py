@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel
 from transformers.modeling_outputs import ImageClassifierOutput
+
+# A checkpoint may be loaded by transformers 5.17, whose top level demands torchvision for this name.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import can_return_tuple
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 SOURCE_EPOCHS = 10  # The papers do not say how long their source models train.
 
-Filter = str | int | Sequence[str | int] | None
+type Filter = str | int | Sequence[str | int] | None
 
 
 def reproduce(

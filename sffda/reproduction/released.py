@@ -13,7 +13,7 @@ from sffda.data.target import Target, stored_images
 from sffda.errors import UserError
 from sffda.reproduction.grid import class_names, domain_names
 
-CaptionSet = tuple[Path, ...]  # the files of one captioner, whose names differ only in their split
+type CaptionSet = tuple[Path, ...]  # the files of one captioner, whose names differ only in their split
 
 _SUFFIXES = (".json", ".jsonl", ".csv")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sffda.reproduction.grid import Cell
 
-Row = dict[str, Any]
-Records = Sequence[Mapping[str, Any]]  # one for each seed
+type Row = dict[str, Any]
+type Records = Sequence[Mapping[str, Any]]  # one for each seed
 
 
 def result_rows(measured: Sequence[tuple[Cell, Records]], metric: str, oracle: bool, tasks: int) -> list[Row]:

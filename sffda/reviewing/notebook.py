@@ -15,7 +15,7 @@ from sffda.manifest import write_result
 
 UNDO_STEPS = 100
 
-Prompts = dict[str, list[str]]  # by class name
+type Prompts = dict[str, list[str]]  # by class name
 
 
 @dataclass(frozen=True)

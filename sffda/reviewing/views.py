@@ -15,7 +15,7 @@ SHOWN_CHANGES = 30
 LIKELY_CLASSES = 9  # one for each digit key
 NO_CLASS = -1
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 WARM_UP_STEPS = 3  # They compile the blocks, and make the optimisers' state and cuBLAS's workspaces.
 TOLERANCE = 0.05  # The same kernels may sum in another order, in 16 bits.
 
-State = list[list[Tensor]]
+type State = list[list[Tensor]]
 
 
 class ReplayedStep:

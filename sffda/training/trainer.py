@@ -43,7 +43,7 @@ SECONDS_BETWEEN_SAVES = 60
 # Alone, a head learns at its rate times this over the embeddings' width. Any faster, a student copies its teacher.
 HEAD_EPOCHS_WIDTH = 50
 
-Batches = Callable[[Schedule, int], Iterator[Batch]]  # those of each step, from the given one on
+type Batches = Callable[[Schedule, int], Iterator[Batch]]  # those of each step, from the given one on
 
 
 class Trainer:
