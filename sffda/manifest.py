@@ -25,7 +25,7 @@ class Manifest:
         try:
             saved = json.loads((folder / MANIFEST).read_bytes())
             self.entries = {name: (command, digest) for name, (command, digest) in saved.items()}
-        except (OSError, ValueError, TypeError, AttributeError):  # Then every file counts as the user's.
+        except OSError, ValueError, TypeError, AttributeError:  # Then every file counts as the user's.
             self.entries = {}
 
     def names(self, command: str) -> set[str]:

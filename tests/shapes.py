@@ -100,7 +100,7 @@ def pretrain(family, folder, steps=200):
     for _ in range(steps):
         rows = torch.randint(len(pixels), (32,))
         logits = model(input_ids=ids, pixel_values=pixels[rows]).logits_per_image.split([len(SHAPES), len(distinct)], 1)
-        sum(map(torch.nn.functional.cross_entropy, logits, targets[rows].T)).backward()
+        sum(map(torch.nn.functional.cross_entropy, logits, targets[rows].T, strict=True)).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

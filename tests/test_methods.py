@@ -209,6 +209,6 @@ def test_a_resnet_trains_with_fixed_statistics_and_reloads(dataset, tmp_path, tr
 
     Trainer(model, DSSG(), TrainingArguments(train=train, epochs=2, learning_rate=1e-3), train_dataset=dataset).train()
     assert not same_weights(model.vlm.visual, theirs)
-    assert all(map(torch.equal, model.vlm.visual.buffers(), theirs.buffers()))
+    assert all(map(torch.equal, model.vlm.visual.buffers(), theirs.buffers(), strict=True))
     model.save_pretrained(tmp_path / "out")
     assert torch.equal(load(tmp_path / "out")(images).logits, model(images).logits)

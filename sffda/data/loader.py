@@ -93,7 +93,7 @@ class ImageDataset:
         arguments = partial(self._load, everything), rows, columns["image"], columns.get(KEY, [None] * len(rows))
         threads = min(torch.get_num_threads(), len(rows))
         with ThreadPoolExecutor(threads) as pool:
-            loaded = list(pool.map(*arguments) if threads > 1 else map(*arguments))
+            loaded = list(pool.map(*arguments) if threads > 1 else map(*arguments, strict=True))
         decoded = [place for place, each in enumerate(loaded) if each.samples]
         views = zip(*(loaded[place].samples for place in decoded), strict=True)
         return ImageBatch(

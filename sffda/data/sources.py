@@ -196,7 +196,7 @@ def _from_columns(root: Path, columns: Columns, options: DataOptions) -> Target:
 
     target = _with_labels(_from_files(root, columns["file_name"]), cells(options.label_column, "label"))
     if captions := cells(options.caption_column, "caption"):
-        target = target.with_captions(list(map(caption_text, captions, map(repr, target.file_names))))
+        target = target.with_captions(list(map(caption_text, captions, map(repr, target.file_names), strict=True)))
     if all(condition.startswith("label=") for condition in options.filter or ()):
         return _of_labels(target, options.filter or [])
     return target.select(matching_rows(len(target), lambda name: cells(name, ""), options.filter or []))

@@ -94,7 +94,7 @@ def count_images(parquet: Path) -> int:
     """Its rows, if it has a column of bytes. A damaged file counts as one, so that it is reported if it is alone."""
     try:
         metadata = pyarrow.parquet.read_metadata(parquet)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return 1
     return metadata.num_rows if "binary" in str(metadata.schema.to_arrow_schema().types) else 0
 

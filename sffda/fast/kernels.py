@@ -87,7 +87,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
             return False
         gelu = None if _has_only_avx2() else "none"
         ours = _product(inputs, inputs[:4], inputs[0], gelu)
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
     theirs = F.linear(inputs, inputs[:4], inputs[0])
     return torch.allclose(ours.float(), (F.gelu(theirs) if gelu else theirs).float(), atol=0.05)

@@ -31,7 +31,7 @@ def single_file_value(namespace: CacheNamespace, key: str) -> Tensor | None:
     """The value as release 0.3.0 kept it, if it did."""
     try:
         return load_file(namespace.folder / key).get("value")
-    except (FileNotFoundError, SafetensorError):
+    except FileNotFoundError, SafetensorError:
         return None
 
 

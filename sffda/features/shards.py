@@ -98,7 +98,7 @@ class CacheNamespace(Container[str]):
         records[:, 0] = hashes = list(map(_hash, keys))
         records[:, 1] = np.arange(end - rows.size, end, size)
         records[:, 2] = size
-        records[:, 3] = list(map(_checksum, keys, rows))
+        records[:, 3] = list(map(_checksum, keys, rows, strict=True))
         with self.shards[shard].open("ab") as file:
             file.write(records.data)
         self.recent.update(zip(hashes, np.insert(records, _RECORD, shard, axis=1)[:, 1:].tolist(), strict=True))

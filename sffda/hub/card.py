@@ -67,7 +67,7 @@ def licence_of(model: str) -> dict[str, str]:
     """The licence fields of a model's own card. Without a card, or without the network, there are none."""
     try:
         data = ModelCard.load(cached_file(model, "README.md"), ignore_metadata_errors=True).data
-    except (OSError, ValueError, HTTPError, YAMLError):
+    except OSError, ValueError, HTTPError, YAMLError:
         return {}
     names = "license", "license_name", "license_link"
     return {name: value for name in names if isinstance(value := data.get(name), str)}

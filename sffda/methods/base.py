@@ -96,7 +96,7 @@ class Method(nn.Module):
         """What is minimised, when the share `progress` of training is done."""
         return torch.stack(list(terms.values())).sum()
 
-    def finalize(self) -> "Method | None":
+    def finalize(self) -> Method | None:
         """Leave the model ready for use. A returned method goes on to train the heads, on final embeddings."""
         self.model.use_anchors()
         return None

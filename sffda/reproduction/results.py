@@ -98,4 +98,4 @@ def markdown(rows: Sequence[Row]) -> str:
     lines = [list(rows[0]), *(list(row.values()) for row in as_text(rows))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines)

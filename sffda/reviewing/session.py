@@ -25,7 +25,7 @@ _STALE = "That class or image is not in this run. Load the page again."
 
 
 @contextmanager
-def open_session(folder: Path, labels: Path, data: Data | None, device: str | None) -> Iterator["Session"]:
+def open_session(folder: Path, labels: Path, data: Data | None, device: str | None) -> Iterator[Session]:
     if labels.suffix.lower() != ".csv" or labels.is_dir():
         raise UserError(f"Labels are kept as CSV, and {labels} is no such file. End its name with .csv.")
     with locked(labels):

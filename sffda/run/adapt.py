@@ -155,7 +155,7 @@ def files_added_since_start(settings: Settings, target: Target) -> list[str]:
         return []
     try:
         now = load_target(options.data, **options.model_copy(update={"captions": None}).data_options)
-    except (UserError, OSError):  # The work is done, and must be saved whatever has become of the folder.
+    except UserError, OSError:  # The work is done, and must be saved whatever has become of the folder.
         return []
     return sorted(set(now.file_names) - set(target.file_names))
 

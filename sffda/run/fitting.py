@@ -40,7 +40,7 @@ class Job:
     settings: Settings
     resume: Path | None = None
 
-    def select(self, rows: Sequence[int]) -> "Job":
+    def select(self, rows: Sequence[int]) -> Job:
         return replace(self, dataset=self.dataset.select(rows), problem=self.problem.select(rows))
 
     @property

@@ -107,6 +107,6 @@ def _clip(weights: list[nn.Parameter], limit: float) -> None:
 def _saved_state(path: Path) -> dict[str, Any] | None:
     try:
         return torch.load(path, "cpu", weights_only=True) if path.exists() else None
-    except (UnpicklingError, RuntimeError, EOFError):
+    except UnpicklingError, RuntimeError, EOFError:
         log.warning("Starting afresh: the saved state of training cannot be read.")
         return None

@@ -58,7 +58,7 @@ class ReplayedStep:
             graph = cuda.Graph(partial(self.step, self.inputs))
             _load(state, before)
             record = graph.replay()
-            if not _same_losses(record, expected) or not all(map(_same_change, before, after, state)):
+            if not _same_losses(record, expected) or not all(map(_same_change, before, after, state, strict=True)):
                 raise RuntimeError("its first replay differs from an eager step")
             self.graph = graph
         except RuntimeError as error:
