@@ -12,11 +12,29 @@ from tests.shapes import SHAPES
 
 @pytest.mark.parametrize(
     ("images", "steps", "rate"),
-    [(20, 180, 7e-5), (300, 180, 7e-5), (498, 180, 7e-5), (2817, 704, 3.5e-5), (30_000, 3748, 1.6e-5)],
+    [(20, 180, 7e-5), (300, 180, 7e-5), (498, 180, 7e-5), (2817, 352, 7e-5), (30_000, 937, 6.3e-5)],
 )
 def test_the_short_schedule_follows_the_size_of_the_set(images, steps, rate):
     args = TrainingArguments(train="full").resolved(images, 31, "clip")
     assert (Schedule(images, args.epochs, args).steps, args.learning_rate) == (steps, rate)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "images", "classes", "rate"),
+    [
+        ({"train": "full"}, 498, 31, 3e-2),
+        ({"train": "full"}, 600, 6, 3e-2),
+        ({"train": "full"}, 2817, 31, 1.5e-2),
+        ({"train": "full", "epochs": 120}, 498, 31, 3e-3),
+        ({"train": "full"}, 30_000, 31, 5.8e-3),
+        ({"train": "full"}, 30_000, 62, 1.2e-2),
+        ({"train": "full"}, 30_000, 345, 3e-2),
+        ({"train": "full", "head_learning_rate": 0.1}, 2817, 31, 0.1),
+        ({"train": "tail"}, 2817, 31, 3e-2),
+    ],
+)
+def test_a_long_run_of_full_slows_the_heads_unless_it_has_many_classes(arguments, images, classes, rate):
+    assert TrainingArguments(**arguments).resolved(images, classes, "clip").head_learning_rate == rate
 
 
 @pytest.mark.parametrize(("images", "epochs", "rate"), [(40, 6, 1e-4), (498, 6, 1e-4), (2817, 4, 5e-5)])
@@ -55,7 +73,7 @@ def test_a_source_model_keeps_the_optimiser_that_its_rate_is_for(settings):
     assert TrainingArguments(**settings).resolved(498, 31, "siglip").optimizer == "sgd"
 
 
-@pytest.mark.parametrize(("classes", "epochs", "rate"), [(6, 5, 2.9e-5), (31, 12, 6.3e-5), (1000, 12, 6.3e-5)])
+@pytest.mark.parametrize(("classes", "epochs", "rate"), [(6, 5, 2.9e-5), (31, 11, 6.9e-5), (1000, 11, 6.9e-5)])
 def test_few_classes_get_fewer_and_smaller_steps(classes, epochs, rate):
     args = TrainingArguments(train="full").resolved(600, classes, "clip")
     assert (args.epochs, args.learning_rate) == (epochs, rate)
@@ -65,7 +83,7 @@ def test_fewer_epochs_or_steps_do_not_raise_the_rate():
     def rate(**arguments):
         return TrainingArguments(train="full", **arguments).resolved(2817, 31, "clip").learning_rate
 
-    assert (rate(epochs=1), rate(max_steps=5), rate(optimizer="adamw")) == (7e-5, 3.5e-5, 5e-6)
+    assert (rate(epochs=1), rate(epochs=8, max_steps=5), rate(epochs=8, optimizer="adamw")) == (7e-5, 3.5e-5, 5e-6)
 
 
 def test_a_papers_config_keeps_the_papers_schedule():

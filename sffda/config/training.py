@@ -25,7 +25,7 @@ class TrainingArguments(Options):
     """The rank of LoRA's adapters."""
 
     epochs: PositiveInt | None = None
-    """Passes over the images. By default 6 for 500 and 2 for 30,000, twice that for full, fewer below 31 classes."""
+    """Passes over the images. By default 6 for 500 and 2 for 30,000, for full 12 and 1, fewer below 31 classes."""
 
     min_steps: PositiveInt | None = None
     """Without --epochs, take as many epochs as reach this many steps, up to ten."""
@@ -52,7 +52,7 @@ class TrainingArguments(Options):
     """The towers' starting rate. By default it follows the set: up to 1e-4 for tail, 5e-4 for lora, 7e-5 for full."""
 
     head_learning_rate: PositiveFloat | None = None
-    """The heads' starting rate."""
+    """The heads' starting rate. By default 3e-2, and less in a run of full that has over 180 steps."""
 
     rate_decay: Literal["inverse", "cosine"] | None = None
     """How the rates fall: by (1 + 0.0003 step)^-0.75 as in DSSG, or to zero along half a cosine."""
@@ -110,5 +110,7 @@ class TrainingArguments(Options):
         by_steps = args.min_steps and min(ceil(args.min_steps / steps_per_epoch), MAX_EPOCHS_BY_STEPS)
         short = SHORT_SCHEDULES[args.train]
         epochs = args.epochs or by_steps or short.epochs(images, classes)
-        rate = args.learning_rate or short.rate(images, classes, epochs * steps_per_epoch, optimizer)
-        return args.model_copy(update={"epochs": epochs, "learning_rate": rate})
+        steps = epochs * steps_per_epoch
+        rate = args.learning_rate or short.rate(images, classes, steps, optimizer)
+        head_rate = args.head_learning_rate or short.head_rate(classes, steps)
+        return args.model_copy(update={"epochs": epochs, "learning_rate": rate, "head_learning_rate": head_rate})
