@@ -52,7 +52,7 @@ class TrainingArguments(Options):
     """The towers' starting rate. By default it follows the set: up to 1e-4 for tail, 5e-4 for lora, 7e-5 for full."""
 
     head_learning_rate: PositiveFloat | None = None
-    """The heads' starting rate. By default 3e-2, and less in a run of full that has over 180 steps."""
+    """The heads' starting rate. By default 3e-2, and less in a long run of full, unless it has many classes."""
 
     rate_decay: Literal["inverse", "cosine"] | None = None
     """How the rates fall: by (1 + 0.0003 step)^-0.75 as in DSSG, or to zero along half a cosine."""
