@@ -73,6 +73,7 @@ def test_the_mixture_trusts_low_losses():
     mixture.fit(torch.cat([0.05 * torch.rand(80, generator=generator), 0.5 + torch.rand(20, generator=generator)]))
     assert mixture.components[:2].flatten().tolist() == pytest.approx([0.8, 0.2, 0.025, 1], abs=0.06)
     assert (mixture(torch.tensor([0, 0.04, 0.5, 50])) > 0.8).tolist() == [True, True, False, False]
+    assert mixture(torch.tensor([50])) > 0  # so that a threshold of 0 trusts every image
     mixture.fit(torch.zeros(5))
     assert mixture(torch.zeros(1)).isfinite().all()
 

@@ -86,7 +86,8 @@ class LossMixture(nn.Module):
         """The probability that each loss is of the first component."""
         weights, means, variances = self.components
         losses = losses.clamp(means[0], means[1])  # Beyond the means, the wider component would win on both sides.
-        return (weights.log() - variances.log() / 2 - (losses[:, None] - means) ** 2 / (2 * variances)).softmax(1)[:, 0]
+        scores = weights.log() - variances.log() / 2 - (losses[:, None] - means) ** 2 / (2 * variances)
+        return scores.softmax(dim=1)[:, 0].clamp(min=1e-30)  # Rounded to 0, it would not pass a threshold of 0.
 
 
 def choose_patches(activation: Tensor, trusted: Tensor, share: float) -> Tensor:
