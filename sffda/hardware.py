@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 import torch
@@ -103,6 +104,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@cache
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The floating-point operations a second that the device reaches on products of a transformer's shape."""
     rows = 1568 if device.type == "cpu" else 12544

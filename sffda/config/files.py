@@ -1,6 +1,7 @@
 """YAML files of options: the user's, and the papers' settings in `papers/`."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from sffda.files import parse_yaml, read_text
 FOLDER = Path(__file__).with_name("papers")
 
 
-def packaged() -> list[str]:
-    return sorted(path.relative_to(FOLDER).with_suffix("").as_posix() for path in FOLDER.glob("*/*.yaml"))
+@cache
+def packaged() -> tuple[str, ...]:
+    return tuple(sorted(path.relative_to(FOLDER).with_suffix("").as_posix() for path in FOLDER.glob("*/*.yaml")))
 
 
 def read_config(name: str | Path, within: tuple[Path, ...] = ()) -> dict[str, Any]:
