@@ -1,5 +1,6 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --quiet
 
 .PHONY: demo test lint gpu
 
@@ -21,5 +22,5 @@ lint: .venv/installed
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@
